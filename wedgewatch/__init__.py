@@ -1,0 +1,1 @@
+"""A watchdog and diagnostics toolkit for hung distributed PyTorch jobs."""

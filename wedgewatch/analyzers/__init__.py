@@ -1,0 +1,1 @@
+"""Evidence in, verdict out. No I/O and no clock."""

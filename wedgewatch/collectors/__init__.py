@@ -1,0 +1,1 @@
+"""Turns live sources and files into evidence, and writes and reads specimens."""

@@ -1,0 +1,181 @@
+"""What a process did and what it waits for, from its ring or from another tool's record.
+
+Times are seconds on that process's own clock. Compare them with its `Recording.seen_at`, and
+never between hosts.
+"""
+
+from typing import Literal
+
+from wedgewatch.evidence.base import Data
+
+Kind = Literal[
+    "collective",
+    "send",
+    "recv",
+    "setup",  # init_process_group or new_group
+    "waiting",  # a channel that is not torch's; `on` or `any_of` says whom it waits for
+    "store",  # a key that any other process may set
+    "idle",  # a wait for new work
+    "sync",  # the host waits for its device
+    "replay",  # a CUDA graph launch; the ops inside leave no stamps
+    "span",  # work, not a wait: a whole step, say
+]
+# On a device backend a call returns once the op is "enqueued", which doesn't mean that it finished.
+# A "rejected" call raised before anything was posted, so it holds no sequence number.
+OpState = Literal["open", "enqueued", "done", "failed", "rejected"]
+Target = int | str  # a global rank, or the id or role of a process
+
+TAG_BUCKETS = 16  # a channel counts the tags that are equal modulo this
+
+
+class Op(Data, gc=False):
+    name: str
+    kind: Kind
+    group: str = ""
+    seq: int = 0  # from 1, within the group's collectives or within the channel
+    peer: int | None = None  # a global rank: the other side, or a collective's root
+    tag: int = 0
+    nbytes: int | None = None
+    dtype: str = ""
+    site: str = ""
+    thread: int = 0
+    state: OpState = "done"
+    posted: float = 0.0
+    waited: float | None = None
+    ended: float | None = None
+    uneven: bool = False  # sizes may legally differ between ranks
+    digest: int | None = None  # of the group's or channel's ops up to and including this one
+    on: tuple[Target, ...] = ()
+    any_of: tuple[Target, ...] = ()
+    number: int = 0  # position among all the stamps of the process
+
+
+class Wait(Data):
+    """A thread inside a blocking call. Of a thread's nested waits, the innermost comes last."""
+
+    op: Op
+    since: float
+    site: str = ""  # where it blocks, which for an async op is not where it was posted
+    thread: int = 0
+    timeout: bool = False  # the caller set its own, so the wait can end unmet
+    inferred: bool = False  # from a stack or a counter, not from a stamp
+
+
+class Group(Data):
+    name: str
+    members: tuple[int, ...] = ()  # global ranks; empty where they aren't known
+    label: str = ""  # the description that the program gave it
+    backend: str = ""
+    entered: int = 0
+    finished: int = 0
+    digest: int | None = None
+    first_seq: int = 1  # the first collective that the digest covers
+    threads: tuple[int, ...] = ()  # live threads that have used it
+    completed: int | None = None  # collectives that the device has completed, where known
+    # Collectives issued from C++, which `entered` leaves out. None when there is no current count.
+    hidden: int | None = None
+    # The flight recorder's latest entries, numbered with the hidden ones counted in.
+    native_ops: list[Op] = []
+
+
+class Channel(Data):
+    """One direction of point-to-point traffic with one peer."""
+
+    group: str
+    kind: Literal["send", "recv"]
+    peer: int | None  # None counts the receives from any source
+    tag: int = 0
+    entered: int = 0
+    finished: int = 0
+    digest: int | None = None
+    threads: tuple[int, ...] = ()
+
+
+class Thread(Data):
+    id: int  # as in `Op.thread`
+    name: str = ""
+    tid: int | None = None
+    main: bool = False
+
+
+class Feed(Data):
+    """What one process says about one replica's work. The replica "" is the whole job."""
+
+    replica: str = ""
+    pending: int | None = None  # None until the process has reported any count
+    pending_since: float = 0.0
+    pending_changed: float = 0.0
+    zero_at: float = 0.0  # when it last reported nothing pending
+    front_end: bool = False
+    progress: int = 0
+    progress_at: float = 0.0
+
+
+class Grace(Data):
+    name: str
+    start: float
+    end: float  # in the future while it lasts
+
+
+class Note(Data):
+    name: str
+    value: str
+    at: float
+
+
+class Agreement(Data, gc=False):
+    """One `agree` call."""
+
+    name: str
+    step: int
+    digest: int
+    at: float
+    members: tuple[int, ...] = ()  # the ranks that must share the value; empty means all
+    strict: bool = False
+    site: str = ""
+
+
+class Raised(Data):
+    """An exception that a thread is still handling, or that ended the process."""
+
+    text: str
+    site: str = ""
+    thread: int = 0
+
+
+class Thresholds(Data):
+    stall_after: float = 20.0
+    stop_after: float = 120.0
+    action: str = "capture"
+    always_busy: bool = False
+    specimen_dir: str = ""
+    chosen: bool = False  # set by the program's own call, not inherited
+
+
+class Recording(Data):
+    source: str = "ring"
+    stamp: str = ""  # which implementation wrote the ring
+    seen_at: float = 0.0
+    wall_offset: float | None = None  # add it to a time to get Unix time
+    started_at: float = 0.0
+    heartbeat: float | None = None
+    thawed_at: float = 0.0  # when it last ran again after being frozen
+    exit: Literal["clean", "failed"] | None = None
+    exit_at: float = 0.0
+    closing_at: float = 0.0  # when an orderly shutdown began
+    gc_since: float | None = None
+    first_finish: float = 0.0  # when it first finished any op
+    thresholds: Thresholds | None = None
+    clock_off: bool = False  # progress can't be read, so its absence means nothing
+    switched_off: list[str] = []  # parts of the recorder that aren't working, and why
+    threads: list[Thread] = []
+    groups: list[Group] = []
+    channels: list[Channel] = []
+    plan: list[Group] = []  # every group it was asked to create, in order, as a member or not
+    feeds: list[Feed] = []
+    graces: list[Grace] = []
+    notes: list[Note] = []
+    raised: list[Raised] = []
+    waits: list[Wait] = []
+    agreements: list[Agreement] = []
+    ops: list[Op] = []  # oldest first

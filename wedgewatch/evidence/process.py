@@ -1,0 +1,61 @@
+"""A process with all that is known about it, and the evidence on a whole job."""
+
+from typing import Literal
+
+from wedgewatch.evidence.base import Data
+from wedgewatch.evidence.gpu import Gpu
+from wedgewatch.evidence.history import Recording
+from wedgewatch.evidence.stacks import Profile, StackDump
+
+Trigger = Literal["progress_clock", "state", "manual"]
+# "unknown" is a pid that can't be resolved from here: another namespace, boot or host.
+RunState = Literal["running", "sleeping", "disk", "stopped", "traced", "gone", "unknown"]
+
+
+class Status(Data):
+    """What the kernel says. Rates are measured between two readings."""
+
+    state: RunState = "unknown"
+    stopped_for: float | None = None  # seconds; where a ring has a heartbeat, that tells instead
+    exit_signal: str = ""  # known only while a dead process is a zombie
+    exit_code: int | None = None
+    command: str = ""  # with secrets redacted
+    cpu_cores: float | None = None
+    run_queue_share: float | None = None  # of the time, ready to run but given no CPU
+    major_faults_per_s: float | None = None
+    swapped_bytes: int | None = None
+
+
+class Process(Data):
+    id: str  # unique in the job; "host:pid" where both are known
+    rank: int | None = None
+    name: str = ""
+    pid: int | None = None
+    host: str = ""
+    parent_pid: int | None = None
+    start_ticks: int | None = None  # with the pid, tells it from a later process
+    role: str = ""  # declared by an engine adapter
+    position: dict[str, int] = {}  # such as {"pp": 1, "tp": 0}
+    replica: str = ""
+    # Ranks are unique within a world, which is one rendezvous. Most jobs have one.
+    world: str = ""
+    world_size: int | None = None
+    single_host: bool = False  # its world is known to lie on this host alone
+    expected_rank: int | None = None  # what its launcher set, before it has joined a world
+    gpu_uuids: list[str] = []
+    status: Status | None = None
+    recording: Recording | None = None
+    dumps: list[StackDump] = []  # oldest first
+    profile: Profile | None = None
+
+
+class Evidence(Data):
+    processes: list[Process] = []
+    gpus: list[Gpu] = []
+    job: str = ""
+    trigger: Trigger | None = None  # what started the look; None lets the analysis say
+    missing: list[str] = []  # instruments that could not run, each with its reason
+    findings: list[str] = []  # facts from logs and the like, for the report
+    # The source itself says that work is stuck, as a timeout or a dump of pending ops does.
+    known_stalled: bool = False
+    constructed: bool = False  # written for a test or an example, not recorded

@@ -1,0 +1,42 @@
+"""Stacks and profiles of a process."""
+
+from wedgewatch.evidence.base import Data
+
+
+class Frame(Data, frozen=True):
+    function: str
+    file: str = ""
+    line: int = 0
+    native: bool = False
+
+    @property
+    def site(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Stack(Data):
+    frames: list[Frame]  # innermost first
+    thread_name: str = ""
+    thread_id: str = ""  # as the dump prints it
+    tid: int | None = None  # the kernel's
+    active: bool | None = None
+    owns_gil: bool | None = None
+
+
+class StackDump(Data):
+    """All threads of one process at one moment."""
+
+    source: str  # py-spy, faulthandler, traceback or self-report
+    stacks: list[Stack] = []
+    at: float | None = None  # Unix time
+    found_stopped: bool = False  # the dump failed because the process was stopped
+
+
+class SampledStack(Data):
+    stack: Stack
+    count: int
+
+
+class Profile(Data):
+    samples: list[SampledStack]
+    seconds: float | None = None

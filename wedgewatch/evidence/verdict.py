@@ -1,0 +1,71 @@
+"""The answer. Its JSON form is a public interface: add to it, never take away."""
+
+from typing import Literal
+
+import msgspec
+
+from wedgewatch.evidence.process import Trigger
+
+VerdictKind = Literal["deadlock", "livelock", "straggler", "dead_rank", "healthy", "idle", "inconclusive"]
+Confidence = Literal["proven", "likely", "weak"]
+Severity = Literal["ok", "warning", "critical"]
+Role = Literal["culprit", "waiter", "bystander"]
+
+WEDGES = ("deadlock", "livelock", "straggler", "dead_rank")
+
+
+class ProcessVerdict(msgspec.Struct, kw_only=True):
+    id: str
+    rank: int | None
+    name: str
+    pid: int | None
+    host: str
+    role: Role
+    state: str
+    site: str | None
+    waits_on: list[str]
+    doing: str = ""  # such as "in all_reduce #12 on group tp"
+
+
+class Side(msgspec.Struct, kw_only=True):
+    """The ranks that did one thing at the point where histories differ."""
+
+    ranks: list[int]
+    op: str
+    root: int | None
+    nbytes: int | None
+    dtype: str
+    site: str
+
+
+class Difference(msgspec.Struct, kw_only=True):
+    group: str
+    seq: int
+    sides: list[Side]
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    schema: int = 1
+    verdict: VerdictKind
+    cause: str
+    confidence: Confidence
+    trigger: Trigger
+    summary: str
+    culprits: list[int] = []
+    culprit_ids: list[str] = []
+    processes: list[ProcessVerdict] = []
+    evidence: list[str] = []
+    ruled_out: list[str] = []
+    missing: list[str] = []
+    next_steps: list[str] = []
+    warnings: list[str] = []
+    first_difference: Difference | None = None
+    job: str = ""
+    alarm: bool = False  # the progress clock or the state justifies an alarm
+    severity: Severity = "ok"  # "warning" is what may pass by itself, and is never stopped
+    stalled_for: float | None = None  # the longest running progress clock, in seconds
+    specimen: str | None = None
+
+    @property
+    def wedged(self) -> bool:
+        return self.verdict in WEDGES

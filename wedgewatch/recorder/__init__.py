@@ -1,0 +1,1 @@
+"""Stamps what a served process does into its ring. Needs the standard library alone."""

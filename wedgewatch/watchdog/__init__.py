@@ -1,0 +1,1 @@
+"""Watches live jobs: alarm episodes and actions."""
