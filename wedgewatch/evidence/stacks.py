@@ -3,7 +3,7 @@
 from wedgewatch.evidence.base import Data
 
 
-class Frame(Data, frozen=True):
+class Frame(Data, gc=False):
     function: str
     file: str = ""
     line: int = 0
