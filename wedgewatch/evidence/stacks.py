@@ -8,6 +8,7 @@ class Frame(Data, gc=False):
     file: str = ""
     line: int = 0
     native: bool = False
+    code: str = ""  # the line's text, which only a traceback gives
 
     @property
     def site(self) -> str:
@@ -21,6 +22,7 @@ class Stack(Data):
     tid: int | None = None  # the kernel's
     active: bool | None = None
     owns_gil: bool | None = None
+    wchan: str = ""  # the kernel function in which it sleeps
 
 
 class StackDump(Data):

@@ -1,0 +1,46 @@
+"""What every live instrument shares: a deadline, and a way to say that it could not run."""
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+_SECONDS_TO_DIE = 0.5
+
+
+class Unavailable(Exception):
+    """An instrument could not run. The message is one line, with the reason and the fix."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int | None  # None when the deadline passed
+    out: str
+    err: str
+
+
+def run_child(command: Sequence[str], *, deadline: float) -> Outcome:
+    """Kills the child at the deadline, and abandons it if it will not die, as inside a sick driver."""
+    try:
+        # Files, because a pipe that an abandoned child holds open would never end.
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+            code = _wait_or_kill(child, deadline)
+            out.seek(0)
+            err.seek(0)
+            return Outcome(code, out.read().decode(errors="replace"), err.read().decode(errors="replace"))
+    except OSError as error:
+        raise Unavailable(f"could not start {command[0]}: {error.strerror or error}") from error
+
+
+def _wait_or_kill(child: "subprocess.Popen[bytes]", deadline: float) -> int | None:
+    try:
+        return child.wait(max(deadline, 0.0))
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        if child.returncode is None:
+            child.kill()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_SECONDS_TO_DIE)

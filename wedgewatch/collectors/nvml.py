@@ -1,0 +1,38 @@
+"""Samples of this host's GPUs. NVML can hang unkillably on a sick GPU, so a child asks it."""
+
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from wedgewatch.collectors.instrument import Unavailable, run_child
+from wedgewatch.evidence.gpu import Gpu
+
+_CHILD = Path(__file__).with_name("nvml_child.py")
+
+
+def sample_gpus(*, samples: int = 5, interval: float = 0.25, deadline: float = 6.0) -> list[Gpu]:
+    # -S keeps the served program's start-up hooks, and ours, out of the child.
+    command = [sys.executable, "-I", "-S", str(_CHILD), str(samples), str(interval), *map(str, sys.path)]
+    outcome = run_child(command, deadline=deadline)
+    gpus: dict[int | None, Gpu] = {}
+    for line in outcome.out.splitlines():
+        with suppress(msgspec.DecodeError):
+            reading = msgspec.json.decode(line, type=Gpu)
+            reading.host = socket.gethostname()
+            known = gpus.setdefault(reading.index, reading)
+            if known is not reading:
+                known.samples += reading.samples
+                known.faults = sorted({*known.faults, *reading.faults})
+    if outcome.code is None:
+        # Readings of only some GPUs would pass for the state of the whole host.
+        answered = f" after it had answered for {len(gpus)} GPU(s)" if gpus else ""
+        raise Unavailable(
+            f"NVML timed out in {deadline:g} s{answered}, as on a sick GPU: look for Xid lines in `dmesg`"
+        )
+    if not gpus:
+        reason = outcome.err.strip().rpartition("\n")[2]
+        raise Unavailable(reason or f"NVML's reader ended with code {outcome.code}: try `nvidia-smi`")
+    return list(gpus.values())

@@ -1,0 +1,70 @@
+"""Run as a script: prints one JSON line for each reading of each GPU.
+
+Arguments: the number of samples, the seconds between them, and the parent's sys.path.
+"""
+
+import json
+import sys
+import time
+from typing import Any
+
+
+def read_gpu(nvml: Any, index: int) -> dict[str, Any]:
+    faults = []
+
+    def ask(query: Any, *arguments: Any) -> Any:
+        try:
+            return query(*arguments)
+        except nvml.NVMLError as error:
+            if getattr(error, "value", None) == nvml.NVML_ERROR_GPU_IS_LOST:
+                faults.append("NVML says that the GPU is lost")
+            return None
+
+    device = ask(nvml.nvmlDeviceGetHandleByIndex, index)
+    if device is None:
+        return {"index": index, "faults": faults}
+    rates = ask(nvml.nvmlDeviceGetUtilizationRates, device)
+    milliwatts = ask(nvml.nvmlDeviceGetPowerUsage, device)
+    cap = ask(nvml.nvmlDeviceGetEnforcedPowerLimit, device)
+    mig = ask(nvml.nvmlDeviceGetMigMode, device)
+    sample = {
+        "utilization": getattr(rates, "gpu", None),
+        "memory_utilization": getattr(rates, "memory", None),
+        "power": None if milliwatts is None else milliwatts / 1000,
+        "power_limit": None if cap is None else cap / 1000,
+        "memory_used": getattr(ask(nvml.nvmlDeviceGetMemoryInfo, device), "used", None),
+    }
+    return {
+        "index": index,
+        "uuid": ask(nvml.nvmlDeviceGetUUID, device) or "",
+        "name": ask(nvml.nvmlDeviceGetName, device) or "",
+        "bus_id": getattr(ask(nvml.nvmlDeviceGetPciInfo, device), "busId", ""),
+        "mig": bool(mig and mig[0]),
+        "pids": [each.pid for each in ask(nvml.nvmlDeviceGetComputeRunningProcesses, device) or []],
+        "samples": [sample],
+        "faults": faults[:1],
+    }
+
+
+def main() -> None:
+    samples, interval = int(sys.argv[1]), float(sys.argv[2])
+    sys.path[:] = sys.argv[3:]
+    try:
+        import pynvml
+    except ImportError:
+        sys.exit("NVML's Python module is missing: run `pip install nvidia-ml-py`")
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        sys.exit(f"no NVIDIA driver answers ({error}): on a GPU host, check `nvidia-smi`")
+    if not count:
+        sys.exit("NVML sees no GPU: give the container its GPUs")
+    for number in range(samples):
+        time.sleep(interval if number else 0)
+        for index in range(count):
+            print(json.dumps(read_gpu(pynvml, index), default=bytes.decode), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Stacks and profiles of a live process, through py-spy."""
+
+import math
+import os
+import re
+import shutil
+import sys
+import sysconfig
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from wedgewatch.collectors.instrument import Outcome, Unavailable, run_child
+from wedgewatch.collectors.pyspy_formats import JsonThread, parse_folded, says_stopped
+from wedgewatch.evidence.stacks import Profile, SampledStack, Stack, StackDump
+
+_ATTEMPTS = 4  # a read of a running process now and then meets a frame that is being changed
+_SAMPLES_PER_SECOND = 25
+_SECONDS_TO_ATTACH = 5.0
+_DENIED = re.compile(r"permission denied|operation not permitted", re.IGNORECASE)
+
+
+class PtraceDenied(Unavailable):
+    """The kernel doesn't let this process read the other's memory."""
+
+
+def find_py_spy() -> str:
+    """A service's PATH often lacks its own environment, so that is searched first."""
+    folders = [
+        os.path.dirname(sys.executable),
+        sysconfig.get_path("scripts"),
+        sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")),
+        *os.get_exec_path(),
+    ]
+    if found := shutil.which("py-spy", path=os.pathsep.join(folder for folder in folders if folder)):
+        return found
+    raise Unavailable(
+        f"py-spy is neither beside {sys.executable} nor on PATH: run `{sys.executable} -m pip install py-spy`"
+    )
+
+
+def dump(pid: int, *, stopped: bool = False, deadline: float = 5.0, native: bool = False) -> StackDump:
+    """Reads the process without pausing it, so nothing that befalls py-spy can change its state.
+
+    Only `native` frames need a pause. The kernel ends that pause when py-spy exits or is killed.
+    """
+    end = time.monotonic() + deadline
+    command = [find_py_spy(), "dump", "--json", "--pid", str(pid)]
+    found_stopped = False
+    if native and not stopped:
+        outcome = run_child([*command, "--native"], deadline=deadline * 0.7)
+        if stacks := _read_stacks(outcome, pid):
+            return StackDump("py-spy", stacks, at=time.time())
+        found_stopped = says_stopped(outcome.err)
+    for _ in range(_ATTEMPTS):
+        outcome = run_child([*command, "--nonblocking"], deadline=end - time.monotonic())
+        if stacks := _read_stacks(outcome, pid):
+            return StackDump("py-spy", stacks, at=time.time(), found_stopped=found_stopped)
+        if outcome.code is None or _DENIED.search(outcome.err):
+            break
+    raise _failure(outcome, pid, deadline)
+
+
+def profile(pid: int, *, seconds: float = 3.0) -> Profile:
+    """Samples every thread, idle ones too. py-spy counts in whole seconds."""
+    duration = max(1, math.ceil(seconds))
+    deadline = duration + _SECONDS_TO_ATTACH
+    command = [find_py_spy(), "record", "--pid", str(pid), "--duration", str(duration)]
+    command += ["--rate", str(_SAMPLES_PER_SECOND), "--format", "raw"]
+    command += ["--nonblocking", "--idle", "--threads", "--full-filenames"]
+    try:
+        with tempfile.NamedTemporaryFile("r", errors="replace", prefix="wedgewatch-") as output:
+            outcome = run_child([*command, "--output", output.name], deadline=deadline)
+            rows = [line.rstrip().rpartition(" ") for line in output]
+    except OSError as error:
+        raise Unavailable(f"py-spy has nowhere to write its profile ({error}): set TMPDIR") from error
+    samples = [
+        SampledStack(parse_folded(labels.split(";")), int(count))
+        for labels, _, count in rows
+        if count.isdecimal()
+    ]
+    if not samples:
+        raise _failure(outcome, pid, deadline)
+    return Profile(samples, seconds=float(duration))
+
+
+def _read_stacks(outcome: Outcome, pid: int) -> list[Stack]:
+    try:
+        stacks = [thread.stack() for thread in msgspec.json.decode(outcome.out, type=list[JsonThread])]
+    except msgspec.DecodeError:
+        return []
+    for stack in stacks:
+        if not stack.active and stack.tid:
+            with suppress(OSError):
+                stack.wchan = Path(f"/proc/{pid}/task/{stack.tid}/wchan").read_text().removeprefix("0")
+    return stacks
+
+
+def _failure(outcome: Outcome, pid: int, deadline: float) -> Unavailable:
+    if outcome.code is None:
+        return Unavailable(f"py-spy gave no answer on pid {pid} in {deadline:g} s: capture again")
+    if _DENIED.search(outcome.err):
+        return PtraceDenied(
+            f"py-spy may not read pid {pid}, as ptrace is denied: run as root, give the container "
+            "SYS_PTRACE, or set kernel.yama.ptrace_scope=0"
+        )
+    if not os.path.exists(f"/proc/{pid}"):
+        return Unavailable(f"py-spy could not read pid {pid}: there is no such process")
+    reason = next(iter(outcome.err.strip().splitlines()), "it found no stacks").removeprefix("Error: ")
+    return Unavailable(f"py-spy could not read pid {pid}: {reason}; try `py-spy dump --pid {pid}`")
