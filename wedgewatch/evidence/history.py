@@ -48,6 +48,7 @@ class Op(Data, gc=False):
     on: tuple[Target, ...] = ()
     any_of: tuple[Target, ...] = ()
     number: int = 0  # position among all the stamps of the process
+    numel: int | None = None  # from a source that counts elements and not bytes
 
 
 class Wait(Data):
@@ -72,8 +73,8 @@ class Group(Data):
     first_seq: int = 1  # the first collective that the digest covers
     threads: tuple[int, ...] = ()  # live threads that have used it
     completed: int | None = None  # collectives that the device has completed, where known
-    # Collectives issued from C++, which `entered` leaves out. None when there is no current count.
-    hidden: int | None = None
+    hides: bool = False  # it has had collectives issued from C++, which `entered` leaves out
+    hidden: int | None = None  # how many; None when there is no current count
     # The flight recorder's latest entries, numbered with the hidden ones counted in.
     native_ops: list[Op] = []
 
@@ -140,7 +141,6 @@ class Raised(Data):
 
     text: str
     site: str = ""
-    thread: int = 0
 
 
 class Thresholds(Data):
@@ -164,10 +164,12 @@ class Recording(Data):
     exit_at: float = 0.0
     closing_at: float = 0.0  # when an orderly shutdown began
     gc_since: float | None = None
-    first_finish: float = 0.0  # when it first finished any op
+    native_at: float = 0.0  # when torch last counted an op, hidden ones included
+    left: bool = False  # it has destroyed its process groups
+    counts_lost: bool = False  # an op went uncounted, so it can't be aligned with the others
     thresholds: Thresholds | None = None
     clock_off: bool = False  # progress can't be read, so its absence means nothing
-    switched_off: list[str] = []  # parts of the recorder that aren't working, and why
+    switched_off: dict[str, str] = {}  # parts of the recorder that aren't working, and why
     threads: list[Thread] = []
     groups: list[Group] = []
     channels: list[Channel] = []

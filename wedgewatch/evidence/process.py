@@ -58,4 +58,5 @@ class Evidence(Data):
     findings: list[str] = []  # facts from logs and the like, for the report
     # The source itself says that work is stuck, as a timeout or a dump of pending ops does.
     known_stalled: bool = False
+    pending: int | None = None  # requests that saved metrics or logs show
     constructed: bool = False  # written for a test or an example, not recorded

@@ -1,0 +1,168 @@
+"""Starts real jobs for the tests, and ends them."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import wedgewatch
+from wedgewatch.analyzers.analyze import analyze
+from wedgewatch.collectors import specimen
+from wedgewatch.collectors.run_folder import RunFolder
+
+ROOT = Path(__file__).parents[1]
+WEDGEWATCH = [sys.executable, "-m", "wedgewatch"]
+DEADLINE = 90.0  # generous, for a busy machine; no test asserts on speed
+
+
+def poll(condition, what="the condition", seconds=DEADLINE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what() if callable(what) else what}"
+        time.sleep(0.05)
+    return result
+
+
+def environment(**extra):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("WEDGEWATCH_")}
+    if "WEDGEWATCH_STAMP" in os.environ:
+        inherited["WEDGEWATCH_STAMP"] = os.environ["WEDGEWATCH_STAMP"]
+    return inherited | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | extra
+
+
+def cli(*arguments, **options):
+    options.setdefault("env", environment(COLUMNS="100"))
+    command = [*WEDGEWATCH, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, **options)
+
+
+def roles(verdict):
+    return {line.rank: line.role for line in verdict.processes}
+
+
+def process(verdict, rank):
+    return next(line for line in verdict.processes if line.rank == rank)
+
+
+def mentions(lines, *parts):
+    return any(all(part in line for part in parts) for line in lines)
+
+
+class Job:
+    """A program in a folder of its own, with its own rings and specimens, in its own process group.
+
+    With `ranks`, the program is the body of each rank, and has the names that rank_runner.py gives it.
+    With `ranks=0` it is an ordinary script. `launcher` goes before its command, and keywords become
+    WEDGEWATCH_* variables.
+    """
+
+    def __init__(
+        self, folder, program, ranks=2, *, install=True, join=True, launcher=(), env=None, **settings
+    ):
+        self.folder = folder
+        self.run_dir, self.specimen_dir = folder / "run", folder / "specimens"
+        folder.mkdir(exist_ok=True)
+        self.program = folder / "program.py"
+        self.program.write_text(textwrap.dedent(program))
+        (folder / "plan.json").write_text(json.dumps({"ranks": ranks, "install": install, "join": join}))
+        settings = {"stall_after": 2, "run_dir": self.run_dir, "specimen_dir": self.specimen_dir} | settings
+        self.env = environment(
+            **{f"WEDGEWATCH_{name.upper()}": str(value) for name, value in settings.items()}
+        )
+        self.env |= env or {}
+        script = [ROOT / "tests/rank_runner.py", folder] if ranks else [self.program]
+        with open(folder / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                [*map(str, launcher), sys.executable, *map(str, script)],
+                env=self.env,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def poll(self, condition, what):
+        return poll(condition, lambda: f"{what}; the job's log:\n{self.log}")
+
+    def await_log(self, text):
+        self.poll(lambda: text in self.log, repr(text))
+
+    def flag(self, name):
+        (self.folder / f"flag-{name}").touch()
+
+    def await_flag(self, *names):
+        self.poll(lambda: all((self.folder / f"flag-{name}").exists() for name in names), f"flags {names}")
+
+    def pid(self, rank):
+        path = self.folder / f"pid-{rank}"
+        return int(self.poll(lambda: path.exists() and path.read_text(), f"the pid of rank {rank}"))
+
+    def site(self, marker):
+        """The site of the program's line that ends with `# marker`."""
+        lines = self.program.read_text().splitlines()
+        (number,) = (n for n, line in enumerate(lines, 1) if line.endswith(f"# {marker}"))
+        return f"program.py:{number}"
+
+    def specimens(self):
+        return sorted(path.parent for path in self.specimen_dir.glob("*/manifest.json"))
+
+    def alarm(self, complete=False):
+        """The verdict on the specimen that the alarm brings; if `complete`, with its slow evidence."""
+        folder = self.poll(self.specimens, "an alarm")[0]
+        if complete:
+            self.poll((folder / specimen.INSTRUMENTS).exists, "the slow evidence")
+        return wedgewatch.triage(folder)
+
+    def evidence(self):
+        (job,) = RunFolder(self.run_dir).jobs()
+        return job.look()
+
+    def recordings(self):
+        return {process.rank: process.recording for process in self.evidence().processes}
+
+    def look(self):
+        return analyze(self.evidence())
+
+    def look_until(self, condition):
+        last = []
+
+        def attempt():
+            with contextlib.suppress(ValueError):  # the ranks have yet to become one job
+                last[:] = [self.look()]
+                return condition(last[0]) and last[0]
+
+        return poll(attempt, lambda: f"a verdict other than {last}; the job's log:\n{self.log}")
+
+    def stays_quiet(self, seconds):
+        """The absence of an alarm can be shown only by letting time pass."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            assert "ALARM" not in self.log, self.log
+            time.sleep(0.1)
+        assert not self.specimens()
+        assert "Traceback" not in self.log, self.log
+
+    def wait(self):
+        def ended():
+            return os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+
+        result = self.poll(ended, "the job's end")
+        return result.si_status if result.si_code == os.CLD_EXITED else -result.si_status
+
+    def signal_all(self, number):
+        os.killpg(self.process.pid, number)
+
+    def end(self):
+        # The leader is reaped only here, so the group's id is still ours.
+        self.signal_all(signal.SIGKILL)
+        self.process.wait()

@@ -1,0 +1,3 @@
+from wedgewatch.cli.main import main
+
+main()

@@ -1,0 +1,106 @@
+"""Compares the values that ranks passed to `agree`."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import groupby
+
+from wedgewatch.analyzers.alignment import odd_ones_out
+from wedgewatch.analyzers.job import Job
+from wedgewatch.analyzers.member import Member
+from wedgewatch.analyzers.phrases import at, duration, verb, who
+from wedgewatch.evidence.history import Agreement
+
+Step = dict[Member, list[Agreement]]
+
+
+@dataclass
+class Disagreement:
+    name: str
+    scope: tuple[object, ...]
+    odd: list[Member]
+    first: Agreement
+    began_ago: float
+    agreed_before: int | None  # the last step known to agree before it
+    ended: Agreement | None  # the first step that agreed again
+    lasted: float
+    strict: bool
+
+    def describe(self) -> str:
+        step = self.first.step
+        exact = self.agreed_before is not None and step - self.agreed_before <= 1
+        start = f"step {step}" if exact else f"step {step} or earlier"
+        if not exact and self.agreed_before is not None:
+            start += f" (they agreed at step {self.agreed_before})"
+        when = f"{start}{at(self.first.site)}, {duration(self.began_ago)} ago"
+        text = f'"{self.name}" first differed on {who(self.odd)} at {when}'
+        if self.ended is None:
+            return f"{text}, and still differs."
+        return f"{text}; the ranks agreed again at step {self.ended.step}, after {duration(self.lasted)}."
+
+
+def disagreements(job: Job) -> list[Disagreement]:
+    """The earliest first."""
+    series: dict[tuple[str, tuple[object, ...]], dict[int, Step]] = defaultdict(lambda: defaultdict(dict))
+    for member in job.members:
+        for entry in member.recording.agreements:
+            scope = (member.world, entry.members or member.process.replica)
+            series[entry.name, scope][entry.step].setdefault(member, []).append(entry)
+    found = [run for (name, scope), steps in series.items() for run in _runs(name, scope, steps)]
+    return sorted(found, key=lambda run: -run.began_ago)
+
+
+def _runs(name: str, scope: tuple[object, ...], steps: dict[int, Step]) -> list[Disagreement]:
+    runs: list[Disagreement] = []
+    agreed, current, involved = None, None, set[Member]()
+    for number in sorted(steps):
+        step = steps[number]
+        if len(step) < 2:
+            continue
+        member, (entry, *_) = next(iter(step.items()))
+        # A rank may give several values for one step, and be caught between two of them.
+        if not set.intersection(*({entry.digest for entry in entries} for entries in step.values())):
+            if current is None:
+                sides = defaultdict(list)
+                for other, entries in step.items():
+                    sides[entries[-1].digest].append(other)
+                odd, ago = odd_ones_out(list(sides.values())), member.age(entry.at)
+                current, involved = (
+                    Disagreement(name, scope, odd, entry, ago, agreed, None, ago, False),
+                    set(odd),
+                )
+                runs.append(current)
+            current.strict |= any(entries[-1].strict for entries in step.values())
+        elif current is None:
+            agreed = number
+        elif involved <= step.keys():  # the others may be ahead of the rank that differs
+            current.ended, current.lasted = entry, current.began_ago - member.age(entry.at)
+            agreed, current = number, None
+    return runs
+
+
+def lone_values(job: Job) -> list[str]:
+    """A value that is compared within a group of one can't keep anybody in step."""
+    alike: dict[tuple[str, int, int | None, int], list[Member]] = defaultdict(list)
+    for member in job.members:
+        by_name = defaultdict(list)
+        for entry in member.recording.agreements:
+            by_name[entry.name].append(entry)
+        for name, entries in by_name.items():
+            phases = [(lone, next(run).step) for lone, run in groupby(entries, lambda e: len(e.members) == 1)]
+            starts = [index for index, (lone, _) in enumerate(phases) if lone]
+            if starts:
+                end = phases[starts[-1] + 1][1] if starts[-1] + 1 < len(phases) else None
+                alike[name, phases[starts[-1]][1], end, len(starts)].append(member)
+    lines = []
+    for (name, start, end, times), members in list(alike.items())[:3]:
+        span = (
+            f"has covered one rank only since step {start}"
+            if end is None
+            else f"covered one rank only from step {start} until step {end}"
+        )
+        again = f"; that is the latest of {times} such spells" if times > 1 else ""
+        lines.append(
+            f'On {who(members)}, "{name}" {span}, so {verb(members, "it", "each")}'
+            f" is compared with nobody{again}."
+        )
+    return lines

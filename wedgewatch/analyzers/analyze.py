@@ -1,0 +1,128 @@
+"""The one path from evidence to a verdict, for the live alarm and for every command."""
+
+from dataclasses import replace
+
+from wedgewatch.analyzers import (
+    agreement,
+    calm,
+    context,
+    cycles,
+    deaths,
+    mismatch,
+    next_steps,
+    roles,
+    stacks_only,
+    stall,
+    stragglers,
+)
+from wedgewatch.analyzers.clock import Clock, clocks
+from wedgewatch.analyzers.finding import Finding
+from wedgewatch.analyzers.job import Job
+from wedgewatch.analyzers.phrases import sentence, verb, who
+from wedgewatch.analyzers.strands import Strands
+from wedgewatch.evidence.process import Evidence
+from wedgewatch.evidence.verdict import WEDGES, Severity, Verdict
+
+STRICT_ALARM_LINGERS = 5.0  # seconds, so that a short disagreement is not missed between two looks
+
+
+def analyze(evidence: Evidence) -> Verdict:
+    strands, running, finding = _conclude(Job(evidence))
+    warnings = context.add(strands, running, finding)
+    if strands.job.unseen and finding.verdict in ("healthy", "idle"):
+        finding.confidence = "weak" if finding.verdict == "idle" else finding.confidence
+    severity: Severity = "ok"
+    if finding.alarm or finding.verdict in WEDGES or warnings:
+        severity = "critical" if finding.alarm and not finding.may_pass else "warning"
+    culprits = sorted(finding.culprits, key=lambda member: (member.rank is None, member.rank or 0, member.id))
+    return Verdict(
+        verdict=finding.verdict,
+        cause=finding.cause,
+        confidence=finding.confidence,
+        trigger=evidence.trigger or finding.alarm or "manual",
+        summary=finding.summary,
+        culprits=sorted({member.rank for member in culprits if member.rank is not None}),
+        culprit_ids=[member.id for member in culprits],
+        processes=roles.describe_processes(strands, finding),
+        evidence=list(dict.fromkeys(finding.evidence)),
+        ruled_out=finding.ruled_out,
+        missing=list(dict.fromkeys(finding.missing)),
+        next_steps=next_steps.for_finding(finding),
+        warnings=warnings,
+        first_difference=finding.difference,
+        job=evidence.job,
+        alarm=finding.alarm is not None,
+        severity=severity,
+        stalled_for=max(
+            (clock.stalled_for for clock in running if clock.stalled_for is not None), default=None
+        ),
+    )
+
+
+def conclude(job: Job) -> tuple[Finding, list[Clock]]:
+    """The same rules without the report, for a watcher that asks often."""
+    _, running, finding = _conclude(job)
+    return finding, running
+
+
+def _conclude(job: Job) -> tuple[Strands, list[Clock], Finding]:
+    strands, running = Strands(job), clocks(job)
+    if not any(member.recorded for member in job.members):
+        return strands, running, stacks_only.judge(job)
+    finding = _first_that_fits(strands, running)
+    if finding is None and all(member.gone for member in job.working or job.members):
+        job.rewind()
+        strands, running = Strands(job), clocks(job)
+        finding = _first_that_fits(strands, running) or calm.describe(strands, running)
+        finding.alarm = None
+        finding.evidence.append("The whole job has ended since; this is how it stood at its last heartbeat.")
+    return strands, running, finding or _strict_disagreement(job) or calm.describe(strands, running)
+
+
+def _first_that_fits(strands: Strands, running: list[Clock]) -> Finding | None:
+    job = strands.job
+    over = all(member.gone for member in job.working or job.members)
+    expired = [clock for clock in running if clock.expired and not over]
+    timed_out = [member for member in job.members if member.needed and deaths.timed_out(member)]
+    # A source that says so itself, a timeout, or an alarm whose feed is no longer among the evidence.
+    told = job.evidence.known_stalled or bool(timed_out) or job.evidence.trigger == "progress_clock"
+    stalled = bool(expired) or told
+    finding = (
+        mismatch.find(strands, stalled)
+        or deaths.find(strands, running)
+        or stragglers.find_stopped(strands, running)
+        or cycles.find(strands, stalled)
+    )
+    if finding is None and stalled:
+        finding = _merge(
+            [stall.explain(strands, clock) for clock in expired or [replace(running[0], members=job.members)]]
+        )
+        if timed_out and finding.verdict != "straggler":
+            summary = sentence(f"{who(timed_out)} {verb(timed_out, 'has', 'have')} ended after a wait failed")
+            finding = Finding(
+                "dead_rank", "exception", "weak", summary, timed_out, evidence=[finding.summary]
+            )
+    if finding is not None and timed_out:
+        finding.alarm = "state"
+    return finding
+
+
+def _merge(findings: list[Finding]) -> Finding:
+    """Several replicas may be stalled at once. The verdict is the first one's, with all their culprits."""
+    first = min(findings, key=lambda finding: (finding.verdict == "inconclusive", finding.may_pass))
+    for other in findings:
+        if other.summary != first.summary:
+            first.evidence.append(other.summary)
+        if other.verdict == first.verdict:
+            first.culprits = list(dict.fromkeys([*first.culprits, *other.culprits]))
+            first.sites |= other.sites
+    return first
+
+
+def _strict_disagreement(job: Job) -> Finding | None:
+    for run in agreement.disagreements(job):
+        recent = run.began_ago - run.lasted < STRICT_ALARM_LINGERS
+        if run.strict and recent and not all(member.gone for member in run.odd):
+            summary = f"The ranks disagree on a strict value: {run.describe()}"
+            return Finding("healthy", "disagreement", "proven", summary, alarm="state")
+    return None

@@ -1,0 +1,91 @@
+"""Sends entered against messages taken, and the stage of a pipeline at which the counts part."""
+
+from dataclasses import dataclass
+
+from wedgewatch.analyzers.job import Job
+from wedgewatch.analyzers.member import Member
+from wedgewatch.analyzers.phrases import count, who
+from wedgewatch.analyzers.strands import Blocked
+from wedgewatch.evidence.history import TAG_BUCKETS, Channel
+
+IN_FLIGHT = 16  # a stage's inbound count may be this far ahead and still belong to the same stream
+MOST_LINES = 8
+
+
+@dataclass
+class Boundary:
+    stage: Member
+    text: str
+
+
+def count_lines(job: Job, waits: list[Blocked]) -> list[str]:
+    """For each channel that somebody waits on, and each with a send that has not been taken."""
+    awaited = {(b.member, b.op.group, b.op.kind, b.op.peer, b.op.tag % TAG_BUCKETS) for b in waits}
+    lines: dict[tuple[Member, Member, str, int], str] = {}
+    for member in job.members:
+        for (group, kind, rank, tag), channel in member.channels.items():
+            if rank is None:
+                continue
+            (peer,) = job.find(member, rank)
+            sender, receiver = (member, peer) if kind == "send" else (peer, member)
+            sends = sender.channels.get((group, "send", receiver.rank, tag))
+            receives = receiver.channels.get((group, "recv", sender.rank, tag))
+            sent, taken = sends.entered if sends else 0, receives.finished if receives else 0
+            stuck = any(
+                member.age(op.posted) > 1 for op in [member.ops_on(group, kind, rank, tag).get(sent)] if op
+            )
+            if not peer.placeholder and (
+                (member, group, kind, rank, tag) in awaited or (sent > taken and stuck)
+            ):
+                view = job.view(member, group)
+                tags = sorted(
+                    {op.tag for op in member.ops_on(group, kind, rank, tag).values()} or {channel.tag}
+                )
+                where = (view.title if view else group) + (
+                    f", tag {tags[0]}" if len(tags) == 1 and tags[0] else ""
+                )
+                lines[sender, receiver, group, tag] = (
+                    f"Channel {sender.rank} -> {receiver.rank} on {where}:"
+                    f" {count(sent, 'send')} entered, {taken:,} taken."
+                )
+    found = list(lines.values())
+    return (
+        found
+        if len(found) <= MOST_LINES
+        else [*found[:MOST_LINES], f"{len(found) - MOST_LINES} more channels."]
+    )
+
+
+def boundary(job: Job, starved: Blocked) -> Boundary | None:
+    """Follows the message that a receive waits for upstream, to the last stage that had it."""
+    op = starved.op
+    if op.kind != "recv" or op.peer is None or not starved.need.absent:
+        return None
+    visited, downstream, stage = {starved.member}, starved.member, starved.need.absent[0]
+    while stage not in visited:
+        visited.add(stage)
+        inbound = [c for c in stage.recording.channels if c.kind == "recv" and c.peer is not None]
+        inbound = [c for c in inbound if c.peer != downstream.rank] or inbound
+        if not inbound:
+            return None
+        channel = min(inbound, key=lambda c: _distance(c, starved))
+        if op.seq <= channel.finished <= op.seq + IN_FLIGHT:
+            return Boundary(
+                stage,
+                f"The counts part at {who([stage])}:"
+                f" it has taken {count(channel.finished, 'message')} from rank"
+                f" {channel.peer}, and #{op.seq} has not gone on to {who([downstream])}.",
+            )
+        downstream, stage = stage, job.find(stage, channel.peer or 0)[0]
+    return None
+
+
+def _distance(channel: Channel, starved: Blocked) -> tuple[bool, bool, int]:
+    op = starved.op
+    gap = abs(channel.finished - op.seq)
+    return gap > IN_FLIGHT, (channel.group, channel.tag) != (op.group, op.tag % TAG_BUCKETS), gap
+
+
+def first_boundary(job: Job, waits: list[Blocked]) -> Boundary | None:
+    receives = sorted((b for b in waits if b.op.kind == "recv"), key=lambda blocked: -blocked.lasted)
+    return next(filter(None, (boundary(job, blocked) for blocked in receives[:MOST_LINES])), None)

@@ -1,0 +1,139 @@
+"""The progress clock of each replica: for how long work has been pending with nothing produced."""
+
+import math
+from dataclasses import dataclass
+
+from wedgewatch.analyzers.job import Job, thresholds_of
+from wedgewatch.analyzers.member import COMMUNICATION, SILENT_AFTER, Member
+from wedgewatch.evidence.history import Feed, Grace
+
+SHUTDOWN_GRACE = 60.0
+
+
+@dataclass
+class Clock:
+    replica: str
+    members: list[Member]
+    stall_after: float
+    fed: bool  # somebody says whether work is pending
+    pending: int
+    progress_age: float  # infinite if there has been none
+    stalled_for: float | None  # None while it isn't running
+    grace: str | None = None
+    off: str = ""  # why its silence means nothing
+
+    @property
+    def expired(self) -> bool:
+        return self.stalled_for is not None and self.stalled_for >= self.stall_after and not self.grace
+
+
+def clocks(job: Job) -> list[Clock]:
+    replicas = {feed.replica for member in job.members for feed in member.recording.feeds}
+    replicas |= {member.process.replica for member in job.working}
+    return [_clock(job, replica) for replica in sorted(replicas or {""})]
+
+
+def _clock(job: Job, replica: str) -> Clock:
+    # The unnamed replica is the whole job, and a process in none belongs to all.
+    members = [m for m in job.members if not replica or m.process.replica in ("", replica)]
+    feeds = [(member, feed) for member in job.members for feed in member.recording.feeds]
+    counts = [
+        (member, feed) for member, feed in feeds if feed.replica == replica and feed.pending is not None
+    ]
+    made = [m.age(f.progress_at) for m, f in feeds if f.progress and (not replica or f.replica == replica)]
+    progress_age = min(made, default=math.inf)
+    pending = [
+        (member, feed)
+        for member, feed in _unlapsed(counts)
+        if not member.gone or (member.needed and member.recording.exit != "clean")
+    ]
+    pending_age = max((member.age(feed.pending_since) for member, feed in pending), default=None)
+    limits = thresholds_of(members)
+    if limits.always_busy:
+        progress_age = progress_age if made else min(map(_last_op_age, members), default=math.inf)
+        if progress_age < math.inf and not _training_is_over(members):
+            pending_age = progress_age
+    clock = Clock(
+        replica,
+        members,
+        limits.stall_after,
+        fed=bool(counts) or limits.always_busy,
+        pending=max((feed.pending or 0 for _, feed in pending), default=int(pending_age is not None)),
+        progress_age=progress_age,
+        stalled_for=None,
+    )
+    if any(member.recording.clock_off for member in members):
+        clock.off = "progress can't be read"
+    elif job.on_other_hosts and progress_age == math.inf:
+        clock.off = "no process here has reported progress, and ranks on other hosts may"
+    if pending_age is not None and not clock.off and not job.paused:
+        window = min(pending_age, progress_age, _since_thaw([m for m in job.working if not m.gone]))
+        graces = [(member, grace) for member in members for grace in _graces(member)]
+        clock.stalled_for = window - _covered(graces, window)
+        clock.grace = next((grace.name for member, grace in graces if grace.end > member.now), None)
+    return clock
+
+
+def work_is_left(job: Job) -> bool:
+    """For a job that has ended: whether any process, however it exited, still had work."""
+    feeds = [
+        (member, feed)
+        for member in job.members
+        for feed in member.recording.feeds
+        if feed.pending is not None
+    ]
+    by_replica = (
+        [pair for pair in feeds if pair[1].replica == name] for name in {feed.replica for _, feed in feeds}
+    )
+    cut_short = any(member.rank is not None and member.recording.exit != "clean" for member in job.members)
+    return any(map(_unlapsed, by_replica)) or (job.thresholds.always_busy and cut_short)
+
+
+def _unlapsed(counts: list[tuple[Member, Feed]]) -> list[tuple[Member, Feed]]:
+    zero_age = min((m.age(f.zero_at) for m, f in counts if f.front_end and f.zero_at), default=math.inf)
+    return [
+        (member, feed)
+        for member, feed in counts
+        if feed.pending and (feed.front_end or member.age(feed.pending_changed) < zero_age)
+    ]
+
+
+def _last_op_age(member: Member) -> float:
+    recording = member.recording
+    finished = (op for op in reversed(recording.ops) if op.kind in COMMUNICATION and op.ended)
+    last = max(next((op.ended or 0.0 for op in finished), 0.0), recording.native_at)
+    return member.age(last) if last else math.inf
+
+
+def _training_is_over(members: list[Member]) -> bool:
+    """Ranks may go on to save a model once the others have left, so long as nobody waits or has failed."""
+    ranks = [member for member in members if member.rank is not None]
+    ended = any(member.recording.exit == "clean" or member.recording.left for member in ranks)
+    return ended and not any(member.recording.waits or member.failure for member in ranks)
+
+
+def _since_thaw(live: list[Member]) -> float:
+    """Time in which the whole job was frozen doesn't count."""
+    ages = [m.age(m.recording.thawed_at) if m.recording.thawed_at else math.inf for m in live]
+    if min(ages, default=math.inf) < SILENT_AFTER:  # the silent ones have yet to notice
+        ages = [age for member, age in zip(live, ages, strict=True) if not member.silent]
+    return max(ages, default=math.inf)
+
+
+def _graces(member: Member) -> list[Grace]:
+    recording = member.recording
+    graces = recording.graces
+    if member.gone:
+        graces = [Grace(grace.name, grace.start, min(grace.end, member.last_sign)) for grace in graces]
+    if recording.closing_at:
+        return [*graces, Grace("shutting down", recording.closing_at, recording.closing_at + SHUTDOWN_GRACE)]
+    return graces
+
+
+def _covered(graces: list[tuple[Member, Grace]], window: float) -> float:
+    """How much of the last `window` seconds lay within some grace."""
+    covered = reach = 0.0
+    for ended, began in sorted((member.age(grace.end), member.age(grace.start)) for member, grace in graces):
+        covered += max(min(began, window) - max(ended, reach), 0.0)
+        reach = max(reach, began)
+    return covered

@@ -1,0 +1,164 @@
+"""The evidence on a job, indexed: who has which rank, who shares which group, and who is stopped."""
+
+import math
+from collections import Counter, defaultdict
+from functools import cached_property
+
+from wedgewatch.analyzers.groups import GroupView
+from wedgewatch.analyzers.member import HEARTBEAT_PERIOD, Member
+from wedgewatch.evidence.history import Target, Thresholds
+from wedgewatch.evidence.process import Evidence, Process
+
+STOPPED_AFTER = 2.0
+
+
+class Job:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.members = [Member(process) for process in evidence.processes]
+        self._by_rank: dict[tuple[str, int], Member] = {}
+        self._views: dict[tuple[Member, str], GroupView] = {}
+        self.groups: list[GroupView] = []
+        self.unseen: list[Member] = []
+        self._assign_ranks()
+        self._index_groups()
+        self._mark_stopped()
+
+    def _assign_ranks(self) -> None:
+        ranks = Counter(member.rank for member in self.members if member.rank is not None)
+        # Ranks may spell one address differently, so worlds are told apart only where ranks repeat.
+        one_world = max(ranks.values(), default=1) == 1
+        for member in self.members:
+            member.world = "" if one_world else member.world
+            if member.rank is not None:
+                self._by_rank[member.world, member.rank] = member
+        for member in sorted(self.members, key=lambda member: member.recording.started_at):
+            expected = member.process.expected_rank
+            if member.rank is None and expected is not None and (member.world, expected) not in self._by_rank:
+                member.rank = expected
+                self._by_rank[member.world, expected] = member
+        self._name_last_arrival()
+        for world, size in {m.world: m.process.world_size or 0 for m in self._by_rank.values()}.items():
+            for rank in range(min(size, 1 << 20)):
+                self._of_rank(world, rank)
+
+    def _name_last_arrival(self) -> None:
+        """With one rank yet to join and one of the ranks' siblings left over, that is who it is."""
+        ranked = list(self._by_rank.values())
+        if not ranked or len({member.world for member in ranked}) > 1:
+            return
+        first = ranked[0]
+        if (first.process.world_size or 0) != len(ranked) + 1:
+            return
+        parents = {member.process.parent_pid for member in ranked} - {None}
+        spare = [m for m in self.members if not m.needed and m.recorded and m.process.parent_pid in parents]
+        absent = set(range(len(ranked) + 1)) - {member.rank for member in ranked}
+        joining = all(wait.op.kind == "setup" for member in ranked for wait in member.recording.waits)
+        if len(spare) == 1 and len(absent) == 1 and joining and not any(m.recording.channels for m in ranked):
+            spare[0].rank, spare[0].world = (rank := absent.pop() or 0), first.world
+            self._by_rank[first.world, rank] = spare[0]
+
+    def _of_rank(self, world: str, rank: int) -> Member:
+        if (world, rank) not in self._by_rank:
+            name = f"{world}/rank{rank}" if world else f"rank{rank}"
+            member = Member(Process(name, rank, world=world), placeholder=True)
+            self._by_rank[world, rank] = member
+            self.unseen.append(member)
+        return self._by_rank[world, rank]
+
+    def _index_groups(self) -> None:
+        views: dict[tuple[str, str, int], GroupView] = {}
+        by_value: dict[tuple[int, ...], int] = {}
+        by_identity: dict[int, int] = {}  # spares hashing a large tuple once for each of its ranks
+        for member in self.members:
+            for group in member.recording.groups:
+                if id(group.members) not in by_identity:
+                    by_identity[id(group.members)] = by_value.setdefault(group.members, len(by_value))
+                # A group of unknown members can't be matched with anybody else's.
+                key = (
+                    member.world if group.members else member.id,
+                    group.name,
+                    by_identity[id(group.members)],
+                )
+                if key not in views:
+                    everyone = [self._of_rank(member.world, rank) for rank in group.members]
+                    views[key] = GroupView(group.name, group.members, everyone)
+                views[key].parts[member] = group
+                self._views[member, group.name] = views[key]
+        self.groups = list(views.values())
+
+    def _mark_stopped(self) -> None:
+        # A job is resumed one process after another, so time counts only from the latest thaw.
+        thaws = (
+            member.age(member.recording.thawed_at) for member in self.members if member.recording.thawed_at
+        )
+        since_thaw = min(thaws, default=math.inf)
+        for member in self.members:
+            status = member.process.status
+            if member.recording.heartbeat is not None:
+                lasted = min(member.silence - HEARTBEAT_PERIOD, since_thaw)
+            elif member.state == "stopped":
+                lasted = math.inf  # one look at a process with no ring: take it as it is
+            else:
+                lasted = (status.stopped_for if status else None) or 0.0
+            # py-spy and debuggers cause the traced state in passing.
+            limit = {"stopped": STOPPED_AFTER, "traced": self.thresholds.stall_after}.get(member.state)
+            member.stopped = limit is not None and lasted >= limit
+
+    def view(self, member: Member, group: str) -> GroupView | None:
+        return self._views.get((member, group))
+
+    def find(self, asker: Member, target: Target) -> list[Member]:
+        """A target is a global rank, a process's id or pid as text, or a role within the asker's replica."""
+        if isinstance(target, int):
+            return [self._of_rank(asker.world if asker.rank is not None else self._world_near(asker), target)]
+        named = self._by_name.get(target) or self._by_name.get(f"{asker.process.host}:{target}", [])
+        replica = asker.process.replica
+        return [m for m in named if m is not asker and (not replica or m.process.replica in ("", replica))]
+
+    def _world_near(self, asker: Member) -> str:
+        ranked = [member for member in self.members if member.rank is not None]
+        near = [member for member in ranked if member.process.replica == asker.process.replica]
+        return (near or ranked or [asker])[0].world
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Member]]:
+        index = defaultdict(list)
+        for member in self.members:
+            for name in {member.id, member.process.role} - {""}:
+                index[name].append(member)
+        return index
+
+    @cached_property
+    def thresholds(self) -> Thresholds:
+        return thresholds_of(self.members)
+
+    @cached_property
+    def on_other_hosts(self) -> bool:
+        """Whether the unseen ranks are so many that they may fill a host of their own."""
+        seen = [member for member in self.members if member.rank is not None]
+        return len(self.unseen) >= len(seen) > 0 and not all(member.process.single_host for member in seen)
+
+    @cached_property
+    def working(self) -> list[Member]:
+        """Those that take part in the work, as opposed to launchers and helpers."""
+        return [
+            m for m in self.members if m.needed or m.recording.feeds or m.recording.ops or m.recording.waits
+        ]
+
+    @property
+    def paused(self) -> bool:
+        live = [member for member in self.working if not member.gone]
+        return bool(live) and not self.unseen and all(member.state == "stopped" for member in live)
+
+    def rewind(self) -> None:
+        """For a job that ended as a whole: judge it as it was when it last ran."""
+        for member in self.members:
+            peers = (other for other in self.members if other.process.host == member.process.host)
+            member.now, member.state = max(other.last_sign for other in peers), "unknown"
+
+
+def thresholds_of(members: list[Member]) -> Thresholds:
+    """The program's own choice beats an inherited one; among equals, the most patient wins."""
+    found = [member.recording.thresholds for member in members if member.recording.thresholds]
+    return max(found, key=lambda limits: (limits.chosen, limits.stall_after), default=Thresholds())

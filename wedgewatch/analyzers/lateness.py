@@ -1,0 +1,55 @@
+"""A rank that is steadily late to collectives while work still advances."""
+
+from collections import defaultdict
+
+from wedgewatch.analyzers.groups import GroupView
+from wedgewatch.analyzers.job import Job
+from wedgewatch.analyzers.member import Member
+from wedgewatch.analyzers.phrases import count, duration, sentence, who
+
+OPS_LOOKED_AT = 512
+FEWEST_LATE_OPS = 8
+NOTICEABLE = 0.005  # seconds
+SHARE_OF_DELAY = 0.8
+SHARE_OF_TIME = 0.2
+
+
+def warnings(job: Job) -> list[str]:
+    found = (
+        _late_rank(view)
+        for view in job.groups
+        if len(view.parts) == len(view.members) > 1 and not view.native
+    )
+    return list(dict(filter(None, found)).values())[:4]
+
+
+def _late_rank(view: GroupView) -> tuple[Member, str] | None:
+    """The last to arrive spends the least time in the op. That needs no clock common to the hosts."""
+    members = list(view.parts)
+    histories = [view.ops(member) for member in members]
+    delays: dict[Member, list[tuple[float, float]]] = defaultdict(list)
+    moments = []
+    for seq in range(max(view.reached_by_all - OPS_LOOKED_AT, 0) + 1, view.reached_by_all + 1):
+        ops = [history.get(seq) for history in histories]
+        # In a rooted op ranks wait for the root by design, as an idle server does for a request.
+        spent = [
+            op.ended - op.posted for op in ops if op and op.ended and op.state == "done" and op.peer is None
+        ]
+        if len(spent) == len(members) and ops[0]:
+            moments.append(ops[0].posted)
+            shortest, second = sorted(spent)[:2]
+            if second - shortest >= NOTICEABLE:
+                delays[members[spent.index(shortest)]].append((ops[0].posted, second - shortest))
+    if not delays:
+        return None
+    costs = {member: sum(delay for _, delay in late) for member, late in delays.items()}
+    member = max(costs, key=costs.__getitem__)
+    late, cost = delays[member], costs[member]
+    span, since = moments[-1] - late[0][0] + late[-1][1], moments[-1] - late[-1][0]
+    steady = len(late) >= FEWEST_LATE_OPS and since < span / 4 and max(delay for _, delay in late) < cost / 2
+    if not steady or cost < SHARE_OF_DELAY * sum(costs.values()) or cost < SHARE_OF_TIME * span:
+        return None
+    return member, sentence(
+        f"{who([member])} is steadily late on {view.title}: by {duration(cost / len(late))} on average in"
+        f" {count(len(late), 'collective')}, which costs the others {min(cost / span, 1):.0%} of their time"
+    )

@@ -1,0 +1,114 @@
+"""Ops keep finishing while work is pending and nothing is produced."""
+
+from itertools import pairwise
+
+from wedgewatch.analyzers import causes, channel_counts
+from wedgewatch.analyzers.clock import Clock
+from wedgewatch.analyzers.finding import Finding
+from wedgewatch.analyzers.member import COMMUNICATION, FROZEN_AFTER, HEARTBEAT_PERIOD, Member
+from wedgewatch.analyzers.phrases import at, count, duration, sentence, verb, wait_name, who
+from wedgewatch.analyzers.strands import Strand, Strands
+from wedgewatch.evidence.history import Op
+
+LONGEST_PERIOD = 256
+FEWEST_REPEATS = 3
+MOST_OPS_SHOWN = 6
+
+
+def is_turning(strand: Strand, window: float) -> bool:
+    """Whether the thread finished ops all through the last `window` seconds."""
+    member = strand.member
+    ends = []
+    for op in reversed(member.recording.ops):
+        if op.thread == strand.thread and op.ended is not None and op.kind not in ("idle", "setup"):
+            ends.append(member.age(op.ended))
+            if ends[-1] >= window:
+                break
+    else:
+        if member.recording.ops and member.recording.ops[0].number <= 1:
+            ends.append(window)  # the history is whole, so nothing finished before it
+    gaps = [later - earlier for earlier, later in pairwise([0.0, *(min(age, window) for age in ends)])]
+    if ends and ends[0] < window / 3 and max(gaps) < window / 2:
+        return True
+    return strand.thread == member.working_thread and _issues_hidden_ops(member)
+
+
+def _issues_hidden_ops(member: Member) -> bool:
+    recording = member.recording
+    stamped = any(
+        op.kind in COMMUNICATION and member.age(op.posted) < 2 * FROZEN_AFTER for op in recording.ops[-8:]
+    )
+    recent = recording.native_at > 0 and member.age(recording.native_at) < 2 * HEARTBEAT_PERIOD
+    return recent and not stamped and any(group.hides for group in recording.groups)
+
+
+def describe(strands: Strands, clock: Clock, turning: list[Strand]) -> Finding:
+    job = strands.job
+    members = list(dict.fromkeys(strand.member for strand in turning))
+    stalled = f"nothing has been produced for {duration(clock.stalled_for or 0.0)}"
+    finding = Finding("livelock", "no_progress", "likely", "", alarm="progress_clock")
+    finding.states = dict.fromkeys(members, "turning")
+    loop = f"{who(members)} {verb(members, 'keeps', 'keep')} finishing ops"
+    first = min(turning, key=lambda strand: (strand.member.rank is None, strand.member.rank or 0))
+    finished = [op for op in first.member.recording.ops if op.thread == first.thread and op.ended]
+    if period := _period(finished, sizes=True) or _period(finished, sizes=False):
+        ops, seconds = period
+        names = [op.name for op in ops[:MOST_OPS_SHOWN]] + ["..."] * (len(ops) > MOST_OPS_SHOWN)
+        loop = (
+            f"{who(members)} {verb(members, 'keeps', 'keep')} turning ({', '.join(names)},"
+            f" every {duration(seconds)})"
+        )
+        steps = ", ".join(f"{op.name}{at(op.site)}" for op in ops[:MOST_OPS_SHOWN])
+        repeats = (
+            f"{who([first.member])} repeats {count(len(ops), 'op')} with a period of {duration(seconds)}"
+        )
+        finding.evidence.append(sentence(f"{repeats}: {steps}"))
+    summary = f"{loop}, but {stalled}"
+    waits = [
+        b for member in clock.members for b in strands.of[member] if b.need.absent and b.op.kind == "recv"
+    ]
+    starved = sorted(
+        (b for b in waits if b.lasted >= max(clock.stall_after / 2, FROZEN_AFTER)), key=lambda b: -b.lasted
+    )
+    if starved:
+        finding.cause = "starved_receive"
+        summary += (
+            f"; {who([starved[0].member])} is starved in"
+            f" {wait_name(job, starved[0])}{at(starved[0].wait.site)}"
+        )
+        if boundary := channel_counts.first_boundary(job, starved):
+            finding.culprits = [boundary.stage]
+            summary += f", and the counts part at {who(finding.culprits)}"
+    finding.summary = sentence(summary)
+    if computing := [member for member in members if causes.is_computing(job, member)]:
+        finding.may_pass = True
+        finding.evidence.append(
+            sentence(
+                f"{who(computing)} {verb(computing, 'is', 'are')} computing:"
+                " one long step, or work done over again"
+            )
+        )
+    return finding
+
+
+def _period(ops: list[Op], sizes: bool) -> tuple[list[Op], float] | None:
+    """The shortest sequence with which the history ends several times over, and how long one takes."""
+    ops = ops[-FEWEST_REPEATS * LONGEST_PERIOD :]
+    tokens = [(op.name, op.group, op.peer, op.site, sizes and op.nbytes) for op in reversed(ops)]
+    best_length = best_reach = 0
+    for length in range(1, len(tokens) // FEWEST_REPEATS + 1):
+        reach = next((i for i in range(length, len(tokens)) if tokens[i] != tokens[i - length]), len(tokens))
+        if reach >= FEWEST_REPEATS * length and reach > best_reach:
+            best_length, best_reach = length, reach
+        if reach == len(tokens):
+            break
+    if not best_length:
+        return None
+    turns = (best_reach - 1) // best_length
+    seconds = (ops[-1].posted - ops[-1 - turns * best_length].posted) / turns
+    # Start with the first op in the source, so that the same loop always reads the same.
+    loop = ops[-best_length:]
+    start = min(
+        range(best_length), key=lambda i: (loop[i].site.rpartition(":")[0], len(loop[i].site), loop[i].site)
+    )
+    return loop[start:] + loop[:start], seconds

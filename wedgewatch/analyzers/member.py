@@ -1,0 +1,143 @@
+"""One process of the job, with its evidence indexed and the questions that every rule asks of it."""
+
+from collections import Counter
+from functools import cached_property
+
+from wedgewatch.analyzers import frames
+from wedgewatch.evidence.history import TAG_BUCKETS, Channel, Op, Recording, Thresholds, Wait
+from wedgewatch.evidence.process import Process, RunState
+from wedgewatch.evidence.stacks import Stack, StackDump
+
+COMMUNICATION = ("collective", "send", "recv")
+FROZEN_AFTER = 1.0  # a stamp this old would be the same in two reads a second apart
+HEARTBEAT_PERIOD = 0.5
+SILENT_AFTER = 2.0  # seconds without a heartbeat
+_RECENT_OPS = 64
+
+
+class Member:
+    def __init__(self, process: Process, placeholder: bool = False) -> None:
+        self.process = process
+        self.id = process.id
+        self.rank = process.rank
+        self.world = process.world
+        self.placeholder = placeholder  # a rank that others name, and of which nothing was seen
+        self.recorded = process.recording is not None
+        self.recording = process.recording or Recording()
+        self.now = self.recording.seen_at
+        self.state: RunState = process.status.state if process.status else "unknown"
+        if self.state == "unknown" and any(dump.found_stopped for dump in process.dumps):
+            self.state = "stopped"
+        self.stopped = False  # for long enough to count; `Job` decides
+
+    def __repr__(self) -> str:
+        return f"<{self.id} rank {self.rank}>"
+
+    def age(self, moment: float) -> float:
+        return max(self.now - moment, 0.0)
+
+    @property
+    def gone(self) -> bool:
+        return self.state == "gone"
+
+    @property
+    def needed(self) -> bool:
+        """A rank or a process that an adapter has declared."""
+        return self.rank is not None or bool(self.process.role)
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return self.recording.thresholds or Thresholds()
+
+    @property
+    def silence(self) -> float:
+        """Seconds since its watchdog thread last ran."""
+        beat = self.recording.heartbeat
+        return 0.0 if beat is None else self.age(beat)
+
+    @property
+    def silent(self) -> bool:
+        return self.silence > SILENT_AFTER
+
+    @cached_property
+    def last_sign(self) -> float:
+        """The last moment at which it is known to have run."""
+        recording = self.recording
+        stamps = (op.ended or op.waited or op.posted for op in recording.ops[-_RECENT_OPS:])
+        return max(
+            recording.heartbeat or 0.0, recording.exit_at, *stamps, *(f.progress_at for f in recording.feeds)
+        )
+
+    @cached_property
+    def failure(self) -> Op | None:
+        """The first of the failed ops with which its communication ends, if it does."""
+        first = None
+        for op in reversed(self.recording.ops[-_RECENT_OPS:]):
+            if op.state in ("failed", "rejected") and (op.group or op.on or op.any_of):
+                first = op
+            elif op.kind in COMMUNICATION and op.state != "open":
+                break
+        return first
+
+    @cached_property
+    def channels(self) -> dict[tuple[str, str, int | None, int], Channel]:
+        return {(c.group, c.kind, c.peer, c.tag % TAG_BUCKETS): c for c in self.recording.channels}
+
+    @cached_property
+    def _ops_by_channel(self) -> dict[tuple[str, str, int | None, int], dict[int, Op]]:
+        index: dict[tuple[str, str, int | None, int], dict[int, Op]] = {}
+        for op in (*(wait.op for wait in self.recording.waits), *self.recording.ops):
+            if op.kind == "collective":
+                key: tuple[str, str, int | None, int] = (op.group, op.kind, None, 0)
+            elif op.kind in COMMUNICATION:
+                key = (op.group, op.kind, op.peer, op.tag % TAG_BUCKETS)
+            else:
+                continue
+            if op.state != "rejected":
+                (index.get(key) or index.setdefault(key, {}))[op.seq] = op
+        return index
+
+    def ops_on(
+        self, group: str, kind: str = "collective", peer: int | None = None, tag: int = 0
+    ) -> dict[int, Op]:
+        """By sequence number."""
+        return self._ops_by_channel.get((group, kind, peer, tag % TAG_BUCKETS), {})
+
+    @cached_property
+    def stamped_waits(self) -> dict[int, Wait]:
+        """Each thread's innermost open stamp."""
+        waits = self.recording.waits
+        return {wait.thread: wait for wait in sorted(waits, key=lambda wait: not wait.inferred)}
+
+    @cached_property
+    def main_thread(self) -> int:
+        """-1 for a main thread that has never stamped."""
+        threads = self.recording.threads
+        return next((thread.id for thread in threads if thread.main), -1) if threads else 0
+
+    @cached_property
+    def working_thread(self) -> int:
+        """The live thread that does most of its communication."""
+        live = {thread.id for thread in self.recording.threads} or set(self.stamped_waits)
+        recent = [op for op in self.recording.ops[-_RECENT_OPS:] if op.thread in live and op.kind != "setup"]
+        counts = Counter(op.thread for op in [op for op in recent if op.kind in COMMUNICATION] or recent)
+        if not counts:
+            return self.main_thread if self.recording.threads else next(iter(self.stamped_waits), 0)
+        return max(counts, key=lambda thread: (counts[thread], thread == self.main_thread))
+
+    def stack(self, thread: int | None = None) -> Stack | None:
+        """Its own report is from the moment of the ring, so that comes first while it is current."""
+        dumps = [dump for dump in reversed(self.process.dumps) if dump.stacks]
+        current = not self.silent and self.state not in ("stopped", "traced")
+        dumps.sort(key=lambda dump: (dump.source == "self-report") != current)
+        return self.stack_in(dumps[0], thread) if dumps else None
+
+    def stack_in(self, dump: StackDump, thread: int | None = None) -> Stack | None:
+        tid = self.tid(thread)
+        return next((stack for stack in dump.stacks if tid and stack.tid == tid), None) or frames.main_stack(
+            dump
+        )
+
+    def tid(self, thread: int | None = None) -> int | None:
+        wanted = self.working_thread if thread is None else thread
+        return next((known.tid for known in self.recording.threads if known.id == wanted), None)

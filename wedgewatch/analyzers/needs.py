@@ -1,0 +1,166 @@
+"""Whom one op is waiting for, given what its peers have entered."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from wedgewatch.analyzers.groups import GroupView
+from wedgewatch.analyzers.job import Job
+from wedgewatch.analyzers.member import COMMUNICATION, Member
+from wedgewatch.evidence.history import TAG_BUCKETS, Op
+
+OPPOSITE = {"send": "recv", "recv": "send"}
+
+
+@dataclass(eq=False)
+class Need:
+    """The members of one collective share one of these, which keeps the graph linear in the ranks."""
+
+    absent: list[Member] = field(default_factory=list)
+    any_one: bool = False
+    view: GroupView | None = None
+    seq: int = 0
+    # Peers that have arrived and not finished. With nobody absent, the op is stuck below Python.
+    present: list[Member] = field(default_factory=list)
+    known: bool = True  # false where we can't tell whom it waits for
+
+
+class Needs:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._shared: dict[tuple[GroupView, int], Need] = {}
+
+    def of(self, member: Member, op: Op) -> Need:
+        """`op.seq` of a collective is in its group's common numbering."""
+        job = self._job
+        if op.kind == "waiting":
+            targets = [found for target in op.on or op.any_of for found in job.find(member, target)]
+            return Need(targets, any_one=not op.on, known=bool(targets))
+        if op.kind == "store":
+            others = [
+                m for m in job.members if m.rank is not None and m.world == member.world and m is not member
+            ]
+            return Need(others, any_one=True, known=bool(others))
+        view = job.view(member, op.group)
+        if view is None or not view.members:
+            return Need(known=False)
+        if op.kind in OPPOSITE:
+            return self._any_source(member, op, view) if op.peer is None else self._pair(member, op, view)
+        seq = op.seq if op.kind == "collective" else 0
+        if (view, seq) not in self._shared:
+            self._shared[view, seq] = _collective(view, seq) if seq else _creation(view)
+        return self._shared[view, seq]
+
+    def _pair(self, member: Member, op: Op, view: GroupView) -> Need:
+        (peer,) = self._job.find(member, op.peer or 0)
+        other = counterpart(member, op, peer)
+        if other is not None and other.state == "done":
+            return Need(view=view)
+        if not _is_matched(member, op, peer) or _is_out(peer):
+            return Need([peer], view=view)
+        return Need(view=view, present=[peer])
+
+    def _any_source(self, member: Member, op: Op, view: GroupView) -> Need:
+        peers = [peer for peer in view.members if peer is not member]
+        for peer in peers:
+            sent = _entered(peer, op.group, "send", member.rank, op.tag)
+            latest = peer.ops_on(op.group, "send", member.rank, op.tag).get(sent)
+            if sent > _entered(member, op.group, "recv", peer.rank, op.tag) and (
+                not latest or latest.tag == op.tag
+            ):
+                return Need([peer], view=view) if _is_out(peer) else Need(view=view, present=[peer])
+        return Need(peers, any_one=True, view=view)
+
+    def oldest_unfinished(self, member: Member) -> Op | None:
+        """What a host sync waits for. On a device, an op that has returned may still lack a peer."""
+        candidates = [
+            op for op in member.recording.ops if op.state in ("open", "enqueued") and op.kind in COMMUNICATION
+        ]
+        unsure = None
+        for op in candidates:
+            view = self._job.view(member, op.group)
+            if view is None or (op.kind == "collective" and view.native):
+                continue
+            if op.kind == "collective" and op.seq <= view.reached_by_all:
+                completed = view.parts[member].completed
+                if completed is not None and op.seq > completed:
+                    return op
+                unsure = op if completed is None and view.has_unseen else unsure
+            elif absent := self.of(member, op).absent:
+                if not all(peer.placeholder or _is_out(peer) for peer in absent) or op.kind == "collective":
+                    return op
+                unsure = op
+        return self._oldest_hidden(member) or unsure
+
+    def _oldest_hidden(self, member: Member) -> Op | None:
+        for group in member.recording.groups:
+            view = self._job.view(member, group.name)
+            if view is None or not view.native:
+                continue
+            unfinished = [op for op in view.ops(member).values() if op.state == "open"]
+            if unfinished:
+                return replace(unfinished[0], thread=member.working_thread)
+            if not group.native_ops and view.entered(member) > view.reached_by_all:
+                return Op(
+                    "collective", "collective", group.name, view.reached_by_all + 1, state="open", uneven=True
+                )
+        return None
+
+
+def counterpart(member: Member, op: Op, peer: Member) -> Op | None:
+    """The peer's op with the same number on the channel, if the history still has it."""
+    other = peer.ops_on(op.group, OPPOSITE[op.kind], member.rank, op.tag).get(op.seq)
+    return other if other is not None and other.tag == op.tag else None
+
+
+def _is_out(member: Member) -> bool:
+    """Whatever its last stamp says, such a process does its part of no op."""
+    return (
+        member.stopped or member.gone or (member.failure is not None and member.failure.kind in COMMUNICATION)
+    )
+
+
+def _collective(view: GroupView, seq: int) -> Need:
+    need = Need(view=view, seq=seq)
+    for member in view.members:
+        if view.reached(member) < seq:
+            need.absent.append(member)
+        elif not view.has_finished(member, seq):
+            (need.absent if member.stopped or member.gone else need.present).append(member)
+    return need
+
+
+def _creation(view: GroupView) -> Need:
+    def in_setup(member: Member) -> bool:
+        return any(wait.op.kind == "setup" and wait.op.group == view.name for wait in member.recording.waits)
+
+    absent = [m for m in view.members if m not in view.parts or ((m.stopped or m.gone) and in_setup(m))]
+    return Need(absent, view=view, present=[m for m in view.parts if in_setup(m)])
+
+
+def _entered(member: Member, group: str, kind: str, peer: int | None, tag: int) -> int:
+    channel = member.channels.get((group, kind, peer, tag % TAG_BUCKETS))
+    return channel.entered if channel else 0
+
+
+def _is_matched(member: Member, op: Op, peer: Member) -> bool:
+    kind = OPPOSITE[op.kind]
+    theirs = peer.ops_on(op.group, kind, member.rank, op.tag)
+    if kind == "recv":
+        wildcards = peer.ops_on(op.group, kind, None, op.tag).values()
+        open_wildcards = sum(other.state == "open" and other.tag == op.tag for other in wildcards)
+    else:
+        open_wildcards = 0
+    unfinished = {other.tag for other in theirs.values() if other.state == "open"}
+    mine = {
+        own.tag for own in member.ops_on(op.group, op.kind, op.peer, op.tag).values() if own.state == "open"
+    }
+    if (unfinished | mine) - {op.tag}:  # several tags share the channel's counts, so go by the tag
+        return op.tag in unfinished or open_wildcards > 0
+    if _entered(peer, op.group, kind, member.rank, op.tag) + open_wildcards >= op.seq:
+        return True
+    # Counts that began at different points must not part two calls that plainly face each other.
+    return any(
+        (wait.op.group, wait.op.kind, wait.op.peer, wait.op.tag) == (op.group, kind, member.rank, op.tag)
+        for wait in peer.recording.waits
+    )

@@ -1,0 +1,1 @@
+"""`wedgewatch demo`: a small real server, and ways to wedge it."""

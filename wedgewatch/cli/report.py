@@ -1,0 +1,122 @@
+"""A verdict on one screen. Everything goes through `Text`, so nothing from a job is read as markup."""
+
+from collections.abc import Iterator
+
+import msgspec
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from wedgewatch.evidence.ranks import fold_ranks, name_ranks
+from wedgewatch.evidence.text import printable
+from wedgewatch.evidence.verdict import Difference, ProcessVerdict, Verdict
+
+_COLOURS = {"healthy": "green", "idle": "green", "inconclusive": "yellow"}
+_ROLES = {"culprit": "bold red", "waiter": "yellow", "bystander": "dim"}
+_MOST_ROWS = 6
+_MOST_LINES = {"Warning": 3, "Evidence": 4, "Ruled out": 2, "Missing": 2, "Next": 2}
+
+
+def show(verdict: Verdict, *, as_json: bool = False, verbose: bool = False) -> None:
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(verdict), indent=2).decode())
+        return
+    console = Console(highlight=False)
+    for part in render(verdict, verbose):
+        console.print(part)
+
+
+def render(verdict: Verdict, verbose: bool = False) -> Iterator[RenderableType]:
+    colour = _COLOURS.get(verdict.verdict, "yellow" if verdict.severity == "warning" else "red")
+    yield Text.assemble(
+        (verdict.verdict.upper().replace("_", " "), f"bold {colour}"),
+        (f" ({printable(verdict.cause)}, {verdict.confidence}) ", colour),
+        (printable(verdict.summary), "bold"),
+    )
+    yield ""
+    rows = fold_processes(verdict.processes)
+    shown = rows if verbose or len(rows) <= _MOST_ROWS else rows[: _MOST_ROWS - 1]
+    if shown:
+        yield _process_table(verdict, shown)
+    if hidden := sum(map(len, rows[len(shown) :])):
+        yield Text(f"and {hidden} more processes", "dim")
+    if verdict.first_difference:
+        yield ""
+        yield _difference_table(verdict.first_difference, verbose)
+    yield ""
+    sections = (verdict.warnings, verdict.evidence, verdict.ruled_out, verdict.missing, verdict.next_steps)
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for (title, most), lines in zip(_MOST_LINES.items(), sections, strict=True):
+        kept = lines if verbose else lines[:most]
+        for index, line in enumerate(kept):
+            more = f" (+{len(lines) - most} with -v)" if index == most - 1 and len(kept) < len(lines) else ""
+            grid.add_row("" if index else title, Text.assemble(printable(line), (more, "dim")))
+    if verdict.specimen:
+        grid.add_row("Specimen", _text(verdict.specimen))
+    yield grid
+
+
+def fold_processes(processes: list[ProcessVerdict]) -> list[list[ProcessVerdict]]:
+    """Ranks that do the same thing share a row. Culprits come first, then waiters."""
+    rows: dict[tuple[object, ...], list[ProcessVerdict]] = {}
+    for line in processes:
+        rows.setdefault(
+            (line.role, line.state, line.doing, line.site, line.rank is None and line.name), []
+        ).append(line)
+    return sorted(rows.values(), key=lambda row: list(_ROLES).index(row[0].role))
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _table(*columns: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for column in columns:
+        table.add_column(_text(column), overflow="fold")
+    return table
+
+
+def _process_table(verdict: Verdict, rows: list[list[ProcessVerdict]]) -> Table:
+    by_id = {line.id: line for line in verdict.processes}
+    table = _table("who", "role", "state", "at", "waits on")
+    for row in rows:
+        first = row[0]
+        lists = {id(line.waits_on): line.waits_on for line in row}.values()
+        awaited = [
+            by_id[peer] for peer in dict.fromkeys(peer for peers in lists for peer in peers) if peer in by_id
+        ]
+        others = [line.name or line.id for line in awaited if line.rank is None][:2]
+        state = first.doing if first.state in ("waiting", "failed") and first.doing else first.state
+        table.add_row(
+            _text(_who(row)),
+            _text(first.role, _ROLES[first.role]),
+            _text(state),
+            _text(first.site or ""),
+            _text(
+                ", ".join(
+                    filter(None, [fold_ranks((p.rank for p in awaited if p.rank is not None), 4), *others])
+                )
+            ),
+        )
+    return table
+
+
+def _who(row: list[ProcessVerdict]) -> str:
+    ranks = [line.rank for line in row if line.rank is not None]
+    if ranks:
+        return name_ranks(ranks)
+    return (row[0].name or row[0].id) + (f" ({len(row)})" if len(row) > 1 else "")
+
+
+def _difference_table(difference: Difference, verbose: bool) -> Table:
+    table = _table(f"first difference: #{difference.seq}", "op", "root", "bytes", "dtype", "at")
+    for side in difference.sides if verbose else difference.sides[:3]:
+        root, size = (
+            "" if side.root is None else str(side.root),
+            "" if side.nbytes is None else f"{side.nbytes:,}",
+        )
+        table.add_row(*map(_text, (name_ranks(side.ranks), side.op, root, size, side.dtype, side.site)))
+    return table

@@ -1,0 +1,242 @@
+"""Reads a ring file. It copies and never maps, so it can't block the writer or die of a truncation."""
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+from zlib import crc32
+
+import msgspec
+
+from wedgewatch.collectors import ring_records as decode
+from wedgewatch.collectors.ring_records import NS, Names
+from wedgewatch.collectors.ring_status import RingStatus, RingVitals
+from wedgewatch.evidence.base import InputError
+from wedgewatch.evidence.history import Channel, Group, Op, Recording
+from wedgewatch.evidence.process import Process
+from wedgewatch.evidence.stacks import StackDump
+from wedgewatch.recorder import layout
+
+Blob = TypeVar("Blob")
+BLOB_RETRIES = 3
+_IDENTITY = set(Process.__struct_fields__) & set(RingStatus.__struct_fields__)
+
+
+class RingFile:
+    """Keeps what changes rarely, so that a watcher can read the same ring again cheaply."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._blobs: dict[int, tuple[int, Any]] = {}
+        self._names, self._names_read = Names(), 0
+        self._lanes_used = 1
+        self.refresh()
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}") from None
+        except (ValueError, IndexError, msgspec.MsgspecError) as error:
+            raise InputError(f"{self.path}: the ring is damaged ({error})") from None
+
+    def refresh(self) -> None:
+        """Reads the header, the feeds and the lanes into `words`, and the status if it has changed."""
+        with self._open() as descriptor:
+            self._refresh(descriptor)
+
+    def _refresh(self, descriptor: int) -> None:
+        info = os.fstat(descriptor)
+        if not stat.S_ISREG(info.st_mode):
+            raise InputError(f"{self.path}: not a regular file")
+        self.owner = info.st_uid
+        self.read_at = time.monotonic()
+        data = os.pread(descriptor, 8 * (layout.LANES_AT + self._lanes_used * layout.LANE_WORDS), 0)
+        self._check_preamble(data, info.st_size)
+        self.words = memoryview(data).cast("Q")
+        if self._lanes_used < min(self.words[layout.LANES_USED], layout.LANES):
+            self._lanes_used = min(self.words[layout.LANES_USED], layout.LANES)
+            return self._refresh(descriptor)
+        self.status = self._blob(descriptor, layout.STATUS_AT, layout.STATUS_VERSION, RingStatus)
+
+    def _check_preamble(self, data: bytes, size: int) -> None:
+        if not layout.MAGIC.startswith(data[: len(layout.MAGIC)]):
+            raise InputError(f"{self.path}: not a wedgewatch ring")
+        if len(data) < layout.PREAMBLE.size:
+            raise InputError(f"{self.path}: the ring is truncated ({size} bytes)")
+        _, version, self.history = layout.PREAMBLE.unpack_from(data)
+        if version > layout.VERSION:
+            raise InputError(
+                f"{self.path}: the ring has the newer format version {version}, and this wedgewatch"
+                f" reads up to {layout.VERSION}; upgrade wedgewatch"
+            )
+        if not layout.MIN_HISTORY <= self.history <= layout.MAX_HISTORY:
+            raise ValueError(f"a history of {self.history} entries")
+        if size < layout.file_size(self.history):
+            raise InputError(
+                f"{self.path}: the ring is truncated ({size} of {layout.file_size(self.history)} bytes)"
+            )
+
+    def _blob(self, descriptor: int, at: int, version_word: int, shape: type[Blob]) -> Blob:
+        version = self.words[version_word]
+        if at not in self._blobs or self._blobs[at][0] < version:
+            if version == 0 and shape is RingVitals:
+                return shape()
+            for attempt in range(2 * BLOB_RETRIES):  # the latest area first, then the other
+                start = 8 * at + (version + attempt) % 2 * layout.BLOB_BYTES
+                header = os.pread(descriptor, layout.BLOB_HEADER.size, start).ljust(layout.BLOB_HEADER.size)
+                length, check, found = layout.BLOB_HEADER.unpack(header)
+                data = os.pread(descriptor, min(length, layout.BLOB_BYTES), start + len(header))
+                if length and crc32(data, found & 0xFFFFFFFF) == check:
+                    self._blobs[at] = (found, msgspec.json.decode(data, type=shape))
+                    break
+        if at not in self._blobs:
+            raise ValueError("its status fails its checksum")
+        blob: Blob = self._blobs[at][1]
+        return blob
+
+    def time_of(self, word: int) -> float:
+        return self.words[word] * NS
+
+    @property
+    def id(self) -> str:
+        return f"{self.status.host}:{self.status.pid}"
+
+    def read(
+        self, tail: int | None = None, agreements: int | None = None, now: float | None = None
+    ) -> Process:
+        """With `tail`, only so many of the latest ops. `now` stands in for the clock, for a copied ring."""
+        with self._open() as descriptor:
+            self._refresh(descriptor)
+            recording, vitals = self._recording(descriptor, tail, agreements, now or self.read_at)
+        status = self.status
+        wall = (
+            recording.heartbeat + status.wall_offset if recording.heartbeat and status.wall_offset else None
+        )
+        return Process(
+            id=self.id,
+            recording=recording,
+            dumps=[StackDump("self-report", vitals.stacks, wall)] if vitals.stacks else [],
+            **{field: getattr(status, field) for field in _IDENTITY},
+        )
+
+    def _recording(
+        self, descriptor: int, tail: int | None, agreements: int | None, now: float
+    ) -> tuple[Recording, RingVitals]:
+        words, status = self.words, self.status
+        used = min(words[layout.CHANNELS_USED], layout.CHANNELS)
+        counts = os.pread(descriptor, 8 * used * layout.CHANNEL_WORDS, 8 * layout.CHANNELS_AT)
+        history = self._history(descriptor, tail)
+        agreed = self._agreements(descriptor, agreements)
+        vitals = self._blob(descriptor, layout.VITALS_AT, layout.VITALS_VERSION, RingVitals)
+        if vitals.head != words[layout.HEAD]:
+            vitals = RingVitals(vitals.left, vitals.hiding)
+        names = self._read_names(descriptor)
+        group_names = Names({serial: entry.name for serial, entry in status.groups.items()})
+        rows = {row[0]: row for row in decode.records(history)}
+        groups, channels = self._groups(counts, group_names, vitals)
+        ended = words[layout.EXIT_AT]
+        recording = Recording(
+            stamp=status.stamp,
+            seen_at=now,
+            wall_offset=status.wall_offset,
+            started_at=status.started_at,
+            heartbeat=self.time_of(layout.HEARTBEAT),
+            thawed_at=self.time_of(layout.THAWED_AT),
+            exit=("failed" if words[layout.EXIT_FAILED] else "clean") if ended else None,
+            exit_at=ended * NS,
+            closing_at=self.time_of(layout.CLOSING_AT),
+            gc_since=self.time_of(layout.GC_SINCE) or None,
+            native_at=self.time_of(layout.NATIVE_AT),
+            left=vitals.left,
+            counts_lost=status.counts_lost,
+            thresholds=status.thresholds,
+            clock_off=status.clock_off,
+            switched_off=status.off,
+            threads=decode.threads(words, names, status.pid),
+            groups=groups,
+            channels=channels,
+            plan=[Group(step.name, decode.expand(step.members)) for step in status.plan],
+            feeds=decode.feeds(words, names, now),
+            graces=status.graces,
+            notes=status.notes,
+            raised=status.raised or vitals.raised,
+            waits=decode.waits(words, names, group_names, now),
+            agreements=decode.agreements(agreed, names),
+            ops=[decode.as_op(rows[number], names, group_names) for number in sorted(rows)],
+        )
+        return recording, vitals
+
+    def _history(self, descriptor: int, tail: int | None) -> bytes:
+        at, width, length = layout.HISTORY_AT, layout.RECORD_WORDS, self.history
+        if tail is not None:
+            return _latest(descriptor, at, width, length, self.words[layout.HEAD], tail)
+        live = os.pread(descriptor, 8 * width * length, 8 * at)
+        # The live records come last, so that they replace their older copies.
+        return os.pread(descriptor, 8 * width * length, 8 * (at + width * length)) + live
+
+    def _agreements(self, descriptor: int, tail: int | None) -> bytes:
+        at, width, head = layout.AGREEMENTS_AT, layout.AGREEMENT_WORDS, self.words[layout.AGREE_HEAD]
+        if tail is not None or not head:
+            return _latest(descriptor, at, width, layout.AGREEMENTS, head, tail or 0)
+        return os.pread(descriptor, 8 * (layout.HISTORY_AT - at), 8 * at)
+
+    def _read_names(self, descriptor: int) -> Names:
+        used = int.from_bytes(os.pread(descriptor, 8, 8 * layout.NAMES_USED), "little")
+        if (fresh := min(used, layout.NAMES_BYTES) - self._names_read) > 0:
+            data = os.pread(descriptor, fresh, 8 * layout.NAMES_AT + self._names_read)
+            *lines, _ = data.partition(b"\0")[0].split(b"\n")
+            self._names.update(enumerate((line.decode(errors="replace") for line in lines), len(self._names)))
+            self._names_read += sum(map(len, lines)) + len(lines)
+        return self._names
+
+    def _groups(self, counts: bytes, names: Names, vitals: RingVitals) -> tuple[list[Group], list[Channel]]:
+        groups = {
+            serial: Group(
+                entry.name,
+                decode.expand(entry.members),
+                entry.label,
+                entry.backend,
+                first_seq=entry.first_seq,
+                completed=vitals.completed.get(serial),
+                hides=serial in vitals.hiding,
+                hidden=vitals.hidden.get(serial),
+                native_ops=[_in_group(op, entry.name) for op in vitals.native_ops.get(serial, ())],
+            )
+            for serial, entry in self.status.groups.items()
+        }
+        channels = []
+        for serial, row in decode.channels(counts, names):
+            if isinstance(row, Channel):
+                channels.append(row)
+            else:
+                group = groups[serial]
+                group.entered, group.finished, group.digest, group.threads = row
+        return list(groups.values()), channels
+
+
+def _in_group(op: Op, group: str) -> Op:
+    return msgspec.structs.replace(op, group=group)
+
+
+def _latest(descriptor: int, at: int, width: int, length: int, head: int, count: int) -> bytes:
+    """The last `count` rows of a circular table, in which row number n lies at n modulo its length."""
+    count = min(count, head, length)
+    if not count:
+        return b""
+    first = (head - count + 1) % length
+    before_wrap = min(count, length - first)
+    data = os.pread(descriptor, 8 * width * before_wrap, 8 * (at + width * first))
+    return (
+        data + os.pread(descriptor, 8 * width * (count - before_wrap), 8 * at)
+        if count > before_wrap
+        else data
+    )

@@ -1,0 +1,176 @@
+"""Decodes the tables of a ring. A record whose CRC doesn't match was being written, and is left out."""
+
+import functools
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+from zlib import crc32
+
+import msgspec
+
+from wedgewatch.evidence.history import Agreement, Channel, Feed, Op, OpState, Target, Thread, Wait
+from wedgewatch.recorder import layout
+
+NS = 1e-9
+MAX_MEMBERS = 1 << 20
+POLL_LAPSES_AFTER = 1.0  # seconds
+Runs = tuple[tuple[int, int, int], ...]
+
+_SLOT = struct.Struct(layout.RECORD.format + "QQQQ")
+_AGREEMENT = struct.Struct(layout.AGREEMENT.format + "Q")
+
+
+class Names(dict[int, str]):
+    def __missing__(self, _: int) -> str:
+        return ""
+
+
+@functools.lru_cache(maxsize=1024)
+def expand(runs: Runs) -> tuple[int, ...]:
+    """Cached, so that all the ranks of a large group share one tuple."""
+    if sum(abs(count) for _, count, _ in runs) > MAX_MEMBERS:
+        raise ValueError(f"a group has more than {MAX_MEMBERS} members")
+    return tuple(first + n * step for first, count, step in runs for n in range(count))
+
+
+@functools.lru_cache(maxsize=1024)
+def _targets(text: str) -> tuple[tuple[Target, ...], tuple[Target, ...]]:
+    return msgspec.json.decode(text or "[[], []]", type=tuple[tuple[Target, ...], tuple[Target, ...]])
+
+
+@functools.lru_cache(maxsize=1024)
+def _members(text: str) -> tuple[int, ...]:
+    return expand(msgspec.json.decode(text or "[]", type=Runs))
+
+
+def _whole(
+    data: bytes, shape: struct.Struct, checked: struct.Struct, fields: int
+) -> Iterator[tuple[Any, ...]]:
+    start, size, length = 0, shape.size, checked.size
+    for row in shape.iter_unpack(data):
+        if row[0] and crc32(data[start : start + length]) == row[fields]:
+            yield row
+        start += size
+
+
+def records(data: bytes) -> Iterator[tuple[Any, ...]]:
+    return _whole(data, _SLOT, layout.RECORD, 13)
+
+
+def as_op(row: Sequence[int], names: Names, groups: Names) -> Op:
+    number, name, site, dtype, flags, lane, group, peer, tag, digest, seq, nbytes, posted = row[:13]
+    _, waited, ended, failed = row[13:]
+    state: OpState = "open"
+    end = None
+    if failed >= posted:
+        state, end = "failed" if waited >= posted or not group else "rejected", failed * NS
+    elif ended >= posted:
+        state, end = "enqueued" if flags & layout.DEVICE else "done", ended * NS
+    kind: Any = layout.KINDS[flags & layout.KIND_MASK]
+    on, any_of = ((), ()) if group else _targets(names[peer])
+    return Op(
+        names[name],
+        kind,
+        groups[group],
+        seq,
+        peer if group and peer >= 0 else None,
+        tag,
+        nbytes if dtype else None,
+        names[dtype],
+        names[site],
+        lane,
+        "failed" if kind == "setup" and state == "rejected" else state,
+        posted * NS,
+        waited * NS if waited >= posted else None,
+        end,
+        bool(flags & layout.UNEVEN),
+        digest if group else None,
+        on,
+        any_of,
+        number,
+    )
+
+
+def lanes(words: Sequence[int]) -> list[tuple[int, int]]:
+    """The index and first word of each lane in use."""
+    used = range(min(words[layout.LANES_USED], layout.LANES))
+    starts = ((lane, layout.LANES_AT + lane * layout.LANE_WORDS) for lane in used)
+    return [
+        (lane, at)
+        for lane, at in starts
+        if at + layout.LANE_WORDS <= len(words) and words[at + layout.LANE_TID]
+    ]
+
+
+def threads(words: Sequence[int], names: Names, pid: int) -> list[Thread]:
+    return [
+        Thread(lane, names[words[at + layout.LANE_NAME]], words[at], main=words[at] == pid)
+        for lane, at in lanes(words)
+    ]
+
+
+def waits(words: "memoryview[int]", names: Names, groups: Names, now: float) -> list[Wait]:
+    found = []
+    for lane, at in lanes(words):
+        if lane == layout.SHARED_LANE:
+            continue
+        for slot in range(layout.SLOTS):
+            start = at + layout.LANE_HEADER_WORDS + slot * layout.RECORD_WORDS
+            if not words[start + layout.SINCE]:
+                continue
+            for row in records(words[start : start + layout.RECORD_WORDS].tobytes()):
+                posted, _, since, detail, polled_at = row[12:]
+                if since < posted or (slot == layout.POLL_SLOT and now - polled_at * NS > POLL_LAPSES_AFTER):
+                    continue
+                op = as_op((*row[:14], 0, 0, 0), names, groups)
+                if since == posted:  # still inside the call that posts it, so `detail` is an older wait's
+                    detail = row[2]
+                timeout = bool(detail & layout.TIMEOUT_BIT or row[4] & layout.MAY_END_UNMET)
+                found.append(
+                    Wait(op, since * NS, names[detail & 0xFFFF], lane, timeout, slot == layout.POLL_SLOT)
+                )
+    return sorted(found, key=lambda wait: wait.since)
+
+
+def feeds(words: Sequence[int], names: Names, now: float) -> list[Feed]:
+    found = []
+    for index in range(min(words[layout.FEEDS_USED], layout.FEEDS)):
+        at = layout.FEEDS_AT + index * layout.FEED_WORDS
+        name, flags, pending, since, changed, zero_at, progress, progress_at = words[
+            at : at + layout.FEED_WORDS
+        ]
+        found.append(
+            Feed(
+                replica=names[name - 1],
+                pending=pending if flags & layout.REPORTS_PENDING else None,
+                pending_since=(since * NS or now) if pending else 0.0,
+                pending_changed=changed * NS,
+                zero_at=zero_at * NS,
+                front_end=bool(flags & layout.FRONT_END),
+                progress=progress,
+                progress_at=progress_at * NS,
+            )
+        )
+    return found
+
+
+def channels(
+    data: bytes, groups: Names
+) -> Iterator[tuple[int, Channel | tuple[int, int, int, tuple[int, ...]]]]:
+    """By group serial: a Channel, or the entered, finished, digest and threads of its collectives."""
+    for group, kind, peer, tag, entered, finished, digest, users in struct.iter_unpack("<8Q", data):
+        using = tuple(lane for lane in range(users.bit_length()) if users >> lane & 1)
+        if group in groups and kind == layout.COLLECTIVE:
+            yield group, (entered, finished, digest, using)
+        elif group in groups and kind in (layout.SEND, layout.RECV):
+            direction: Any = layout.KINDS[kind]
+            whom = peer - 1 if peer else None
+            yield group, Channel(groups[group], direction, whom, tag, entered, finished, digest, using)
+
+
+def agreements(data: bytes, names: Names) -> list[Agreement]:
+    rows = {row[0]: row for row in _whole(data, _AGREEMENT, layout.AGREEMENT, 8)}
+    return [
+        Agreement(names[name], step, digest, at * NS, _members(names[members]), bool(strict), names[site])
+        for _, name, members, site, strict, step, digest, at, _ in sorted(rows.values())
+    ]

@@ -1,0 +1,65 @@
+"""The two JSON blobs of a ring, as types. The recorder writes them as plain dictionaries."""
+
+import msgspec
+
+from wedgewatch.collectors.ring_records import Runs
+from wedgewatch.evidence.history import Grace, Note, Op, Raised, Thresholds
+from wedgewatch.evidence.stacks import Stack
+
+
+class GroupEntry(msgspec.Struct):
+    name: str
+    members: Runs
+    label: str = ""
+    backend: str = ""
+    first_seq: int = 1
+
+
+class RingStatus(msgspec.Struct):
+    """Written by the program's own threads, when something rare changes."""
+
+    pid: int
+    start_ticks: int
+    boot_id: str
+    pid_namespace: int
+    host: str
+    path: str = ""
+    parent_pid: int | None = None
+    name: str = ""
+    started_at: float = 0.0
+    wall_offset: float | None = None
+    stamp: str = ""
+    job: str = ""
+    launcher: str = ""
+    replica: str = ""
+    role: str = ""
+    position: dict[str, int] = {}
+    rank: int | None = None
+    expected_rank: int | None = None
+    world: str = ""
+    world_size: int | None = None
+    single_host: bool = False
+    gpu_uuids: list[str] = []
+    thresholds: Thresholds = msgspec.field(default_factory=Thresholds)
+    stack_signal: int | None = None
+    clock_off: bool = False
+    counts_lost: bool = False
+    off: dict[str, str] = {}
+    groups: dict[int, GroupEntry] = {}
+    plan: list[GroupEntry] = []
+    graces: list[Grace] = []
+    notes: list[Note] = []
+    raised: list[Raised] = []
+
+
+class RingVitals(msgspec.Struct):
+    """Written by the watchdog thread. What follows `head` holds only while that is the ring's head."""
+
+    left: bool = False
+    hiding: list[int] = []
+    head: int | None = None
+    stacks: list[Stack] = []
+    raised: list[Raised] = []
+    hidden: dict[int, int] = {}
+    native_ops: dict[int, list[Op]] = {}
+    completed: dict[int, int] = {}

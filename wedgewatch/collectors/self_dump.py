@@ -1,0 +1,57 @@
+"""Has a process dump its own stacks with faulthandler, for hosts that deny ptrace."""
+
+import os
+import time
+from pathlib import Path
+
+from wedgewatch.collectors import faulthandler_dump, processes
+from wedgewatch.collectors.instrument import Unavailable
+from wedgewatch.collectors.ring import RingFile
+from wedgewatch.evidence.stacks import StackDump
+from wedgewatch.recorder import layout
+
+MAX_BYTES = 1 << 20
+_POLL = 0.05
+
+
+def dump(ring: RingFile) -> StackDump:
+    """Asks its watchdog thread first: a dump from a signal handler can race with running threads."""
+    state = processes.status_of_ring(ring.status).state
+    if state not in ("running", "sleeping", "disk") or ring.owner != os.geteuid():
+        raise Unavailable("faulthandler: the process is stopped, gone or another user's")
+    output, request = (ring.path.with_suffix(s) for s in (layout.STACKS_SUFFIX, layout.STACKS_REQUEST_SUFFIX))
+    try:
+        os.truncate(output, 0)
+        request.touch(0o600)
+        text = _await_text(output, 4 * layout.TICK)
+        request.unlink(missing_ok=True)
+        ring.refresh()
+        holds_gil = ring.read_at - ring.time_of(layout.HEARTBEAT) > 3 * layout.TICK
+        if not text and holds_gil and _catches(ring.status.pid, ring.status.stack_signal):
+            os.kill(ring.status.pid, ring.status.stack_signal or 0)
+            text = _await_text(output, 1.0)
+    except OSError as error:
+        raise Unavailable(f"faulthandler: {error}") from None
+    if not text:
+        raise Unavailable("faulthandler: the process did not answer")
+    found = faulthandler_dump.parse(text)
+    found.at = time.time()
+    return found
+
+
+def _catches(pid: int, number: int | None) -> bool:
+    """Without its handler, the signal would kill the process."""
+    with open(f"/proc/{pid}/status") as lines:
+        caught = next(int(line.split()[1], 16) for line in lines if line.startswith("SigCgt:"))
+    return number is not None and bool(caught >> (number - 1) & 1)
+
+
+def _await_text(path: Path, seconds: float) -> str:
+    deadline, size = time.monotonic() + seconds, 0
+    while time.monotonic() < deadline:
+        time.sleep(_POLL)
+        size, earlier = path.stat().st_size, size
+        if size and size == earlier:
+            break
+    with open(path, errors="replace") as file:
+        return file.read(MAX_BYTES)

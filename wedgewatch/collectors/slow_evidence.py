@@ -1,0 +1,107 @@
+"""Adds stacks, profiles, rates and GPU samples to a specimen. Each instrument has a deadline."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from wedgewatch.collectors import nvml, processes, pyspy, self_dump, specimen
+from wedgewatch.collectors.instrument import Unavailable
+from wedgewatch.collectors.ring import RingFile
+from wedgewatch.evidence.base import InputError
+from wedgewatch.evidence.process import Process, Status
+from wedgewatch.evidence.stacks import StackDump
+
+PROFILE_SECONDS = 3.0
+USAGE_SECONDS = 2.0
+DEADLINE = 20.0
+PARALLEL_DUMPS = 8
+
+
+def add(folder: Path, targets: Sequence[Process], rings: Sequence[RingFile], profiled: Sequence[str]) -> None:
+    """`profiled` holds the ids of the processes that are worth a profile."""
+    live = [process for process in targets if processes.is_reachable(process)]
+    ring_of = {ring.id: ring for ring in rings}
+    usage: dict[str, Status] = {}
+    missing: dict[str, list[str]] = defaultdict(list)
+    for process in targets:
+        if process.status and process.status.state == "unknown":
+            missing["stacks: the pid belongs to another namespace or host; capture from there"].append(
+                process.id
+            )
+
+    turn = threading.Semaphore(PARALLEL_DUMPS)
+
+    def take_stacks(process: Process) -> None:
+        dumps: list[StackDump] = []
+        # With no ring to say how long it has waited, only a second look tells stuck from busy.
+        for pause in (0.0,) if process.recording else (0.0, PROFILE_SECONDS):
+            time.sleep(pause)
+            with turn:
+                dumps.append(_dump(process, ring_of.get(process.id), missing))
+            specimen.write_json(specimen.process_file(folder, "stacks", process), dumps)
+
+    def take_profile(process: Process) -> None:
+        profile = pyspy.profile(process.pid or 0, seconds=PROFILE_SECONDS)
+        specimen.write_json(specimen.process_file(folder, "profiles", process), profile)
+
+    def take_usage(process: Process) -> None:
+        usage[process.id] = processes.measure_usage(process, USAGE_SECONDS)
+
+    tasks: list[tuple[str, str, Callable[[], None]]] = [
+        *(("stacks", process.id, partial(take_stacks, process)) for process in live),
+        *(
+            ("profile", p.id, partial(take_profile, p))
+            for p in live
+            if p.id in profiled and not _is_stopped(p)
+        ),
+        *(("CPU and memory rates", process.id, partial(take_usage, process)) for process in live),
+        ("GPU samples", "", lambda: specimen.write_json(folder / specimen.GPUS, nvml.sample_gpus())),
+    ]
+    _run_all(tasks, missing)
+    specimen.write_json(folder / specimen.USAGE, dict(usage))
+    lines = [_with_whom(reason, ids, len(live)) for reason, ids in list(missing.items())]
+    specimen.write_json(folder / specimen.INSTRUMENTS, specimen.Instruments(lines))
+
+
+def _is_stopped(process: Process) -> bool:
+    return process.status is not None and process.status.state in ("stopped", "traced")
+
+
+def _dump(process: Process, ring: RingFile | None, missing: dict[str, list[str]]) -> StackDump:
+    try:
+        return pyspy.dump(process.pid or 0, stopped=_is_stopped(process), native=ring is None)
+    except Unavailable as error:
+        if ring is None:
+            raise
+        missing[f"py-spy: {error}"].append(process.id)
+        return self_dump.dump(ring)
+
+
+def _run_all(tasks: list[tuple[str, str, Callable[[], None]]], missing: dict[str, list[str]]) -> None:
+    """On daemon threads, since a read of a sick process can block for ever."""
+
+    def run(instrument: str, whom: str, task: Callable[[], None]) -> None:
+        try:
+            task()
+        except (psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):
+            missing[f"{instrument}: the process ended during the capture"].append(whom)
+        except (Unavailable, InputError, OSError, psutil.Error) as error:
+            missing[f"{instrument}: {error}"].append(whom)
+
+    threads = [threading.Thread(target=run, args=task, daemon=True) for task in tasks]
+    deadline = time.monotonic() + DEADLINE
+    for thread in threads:
+        thread.start()
+    for thread, (instrument, whom, _) in zip(threads, tasks, strict=True):
+        thread.join(max(deadline - time.monotonic(), 0))
+        if thread.is_alive():
+            missing[f"{instrument}: no answer within {DEADLINE:.0f} s"].append(whom)
+
+
+def _with_whom(reason: str, ids: list[str], total: int) -> str:
+    return reason if ids == [""] or len(ids) >= total > 0 else f"{reason} ({', '.join(sorted(ids))})"

@@ -1,0 +1,179 @@
+"""A specimen is evidence on disk: a folder of JSON files, each put in place by a rename.
+
+rings/ID.json      a process and its recording      stacks/ID.json    its stack dumps
+processes.json     process states at the alarm      profiles/ID.json  its profile
+manifest.json      the job and the trigger          gpus.json         GPU samples
+usage.json         CPU and memory rates             instruments.json  what could not run; comes last
+"""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from wedgewatch.evidence.base import InputError
+from wedgewatch.evidence.gpu import Gpu
+from wedgewatch.evidence.process import Evidence, Process, Status, Trigger
+from wedgewatch.evidence.stacks import Profile, StackDump
+
+FORMAT = 1
+MAX_FILE_BYTES = 1 << 30
+MANIFEST, STATES, USAGE, GPUS, INSTRUMENTS = (
+    f"{name}.json" for name in ("manifest", "processes", "usage", "gpus", "instruments")
+)
+Content = TypeVar("Content")
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    wedgewatch_specimen: int = FORMAT
+    job: str = ""
+    host: str = ""
+    taken_at: str = ""
+    trigger: Trigger | None = None
+    constructed: bool = False
+    missing: list[str] = []
+
+
+class Instruments(msgspec.Struct):
+    missing: list[str]
+
+
+class _Versioned(msgspec.Struct):
+    wedgewatch_specimen: int
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("._")[-80:] or "unnamed"
+
+
+def write_text(path: Path, text: bytes) -> None:
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(text)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n")
+
+
+def process_file(folder: Path, part: str, process: Process) -> Path:
+    return folder / part / f"{file_name(process.id)}.json"
+
+
+def create(specimen_dir: Path, evidence: Evidence) -> Path:
+    """Writes what is known at once. `instruments` adds the slower evidence."""
+    specimen_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    prefix = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{file_name(evidence.job)[-40:]}-"
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=specimen_dir))
+    write(folder, evidence)
+    return folder
+
+
+def write(folder: Path, evidence: Evidence) -> None:
+    for process in evidence.processes:
+        bare = msgspec.structs.replace(process, status=None, profile=None)
+        # A line for each op, wait and frame keeps a full history small and easy to search.
+        lines = re.sub(rb'(?<=[\[,])(?=\{"[a-z]+":)', b"\n", msgspec.json.encode(bare))
+        write_text(process_file(folder, "rings", process), lines + b"\n")
+    write_json(folder / STATES, {process.id: process.status for process in evidence.processes})
+    manifest = Manifest(
+        job=evidence.job,
+        host=next((process.host for process in evidence.processes), ""),
+        taken_at=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        trigger=evidence.trigger,
+        constructed=evidence.constructed,
+        missing=evidence.missing,
+    )
+    write_json(folder / MANIFEST, manifest)
+    for process in evidence.processes:
+        if process.profile:
+            write_json(process_file(folder, "profiles", process), process.profile)
+    if evidence.gpus:
+        write_json(folder / GPUS, evidence.gpus)
+
+
+def is_specimen(folder: Path) -> bool:
+    return any((folder / "rings").glob("*.json"))
+
+
+def await_completion(folder: Path, seconds: float = 30.0) -> bool:
+    """Waits until the slow evidence has been added."""
+    deadline = time.monotonic() + seconds
+    while not (folder / INSTRUMENTS).exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def read(folder: Path) -> Evidence:
+    """A file that is absent or bad costs only its own evidence, and is named under `missing`."""
+    problems: list[str] = []
+
+    def load(path: Path, shape: Callable[..., Content] | Any) -> Content | None:
+        try:
+            if path.exists():
+                return _decode(path, shape)  # type: ignore[no-any-return]
+        except InputError as error:
+            problems.append(str(error))
+        return None
+
+    versioned: _Versioned | None = load(folder / MANIFEST, _Versioned)
+    if versioned and versioned.wedgewatch_specimen > FORMAT:
+        raise InputError(
+            f"{folder}: the specimen has the newer format version {versioned.wedgewatch_specimen},"
+            f" and this wedgewatch reads up to {FORMAT}; upgrade wedgewatch"
+        )
+    found: list[Process | None] = [load(path, Process) for path in sorted((folder / "rings").glob("*.json"))]
+    processes = [process for process in found if process]
+    if not processes:
+        raise InputError(problems[-1] if problems else f"{folder}: the specimen holds no process")
+    manifest: Manifest = (versioned and load(folder / MANIFEST, Manifest)) or Manifest()
+    states: dict[str, Status | None] = load(folder / STATES, dict[str, Status | None]) or {}
+    usage: dict[str, Status] = load(folder / USAGE, dict[str, Status]) or {}
+    for process in processes:
+        process.status = _with_usage(states.get(process.id), usage.get(process.id))
+        process.dumps += load(process_file(folder, "stacks", process), list[StackDump]) or []
+        process.profile = load(process_file(folder, "profiles", process), Profile)
+    gpus: list[Gpu] = load(folder / GPUS, list[Gpu]) or []
+    instruments: Instruments | None = load(folder / INSTRUMENTS, Instruments)
+    if not (folder / MANIFEST).exists():
+        problems.append("manifest: the specimen was cut short before it was written")
+    if instruments is None and not manifest.constructed:
+        problems.append("stacks, profiles and GPU samples: their capture has not finished")
+    return Evidence(
+        processes,
+        gpus,
+        job=manifest.job,
+        trigger=manifest.trigger,
+        missing=[*manifest.missing, *(instruments.missing if instruments else ()), *problems],
+        constructed=manifest.constructed,
+    )
+
+
+def _with_usage(at_alarm: Status | None, later: Status | None) -> Status | None:
+    """The state stays the one that was read together with the rings."""
+    if at_alarm is None or later is None:
+        return at_alarm
+    return msgspec.structs.replace(later, state=at_alarm.state)
+
+
+def _decode(path: Path, shape: Any) -> Any:
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path}: not a regular file of at most {MAX_FILE_BYTES >> 20} MiB")
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=shape)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None

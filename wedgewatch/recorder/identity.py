@@ -1,0 +1,101 @@
+"""Who this process is, and which job and world it belongs to."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import urlparse
+
+from wedgewatch.recorder import layout
+from wedgewatch.recorder.settings import Settings
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# The children of a rank inherit its RANK. This tells them that it is taken.
+RANK_OWNER = "WEDGEWATCH_RANK_OWNER"
+
+
+def describe(settings: Settings, chosen: bool) -> dict[str, Any]:
+    start_ticks = int(layout.stat_fields(os.getpid())[layout.STAT_START_TICKS])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / os.sysconf("SC_CLK_TCK")
+    space = layout.PidSpace.here()
+    return {
+        "pid": os.getpid(),
+        "parent_pid": os.getppid(),
+        "start_ticks": start_ticks,
+        "boot_id": space.boot_id,
+        "pid_namespace": space.namespace,
+        "host": os.uname().nodename,
+        "name": os.path.basename((getattr(sys, "argv", None) or ["python"])[0]),
+        "started_at": time.monotonic() - age,
+        "wall_offset": time.time() - time.monotonic(),
+        "stamp": "python",
+        "launcher": os.environ.get(layout.LAUNCHER_VARIABLE, ""),
+        **from_settings(settings, chosen),
+        **from_launcher(),
+    }
+
+
+def from_settings(settings: Settings, chosen: bool) -> dict[str, Any]:
+    thresholds = {
+        name: getattr(settings, name) for name in ("stall_after", "stop_after", "action", "always_busy")
+    }
+    return {
+        "job": settings.job,
+        "replica": settings.replica,
+        "thresholds": thresholds | {"specimen_dir": str(settings.specimen_dir), "chosen": chosen},
+    }
+
+
+def from_launcher() -> dict[str, Any]:
+    """The rank that torchrun or its like gave this process, known before `init_process_group`."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    world = world_at("env://")
+    if not (rank.isdecimal() and size.isdecimal() and world):
+        return {}
+    claim = f"{rank}/{os.environ.get('LOCAL_RANK', '')}/{world}"
+    taken, _, owner = os.environ.get(RANK_OWNER, "").rpartition(" ")
+    if taken == claim and owner != str(os.getpid()):
+        return {}
+    os.environ[RANK_OWNER] = f"{claim} {os.getpid()}"
+    return {"expected_rank": int(rank), **in_world(world, int(size))}
+
+
+def in_world(world: str, size: int) -> dict[str, Any]:
+    local = world.startswith("localhost:") or os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    return {"world": world, "world_size": size, "single_host": local}
+
+
+def world_at(init_method: str) -> str:
+    url = urlparse(init_method)
+    if url.scheme == "file":
+        return file_world(url.path)
+    if url.scheme == "env":
+        host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+        return tcp_world(host, port) if host and port else ""
+    return tcp_world(url.hostname or "", url.port)
+
+
+def file_world(path: str) -> str:
+    return f"file:{os.path.abspath(path)}"
+
+
+def tcp_world(host: str, port: object) -> str:
+    address = f"{host.lower()}:{port}"
+    if host in _LOOPBACK:  # containers that share /dev/shm each have a loopback of their own
+        address = f"localhost:{port}@{os.stat('/proc/self/ns/net').st_ino}"
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return address if restarts == "0" else f"{address}#{restarts}"
+
+
+def as_runs(ranks: Iterable[int]) -> list[list[int]]:
+    """Ranks as [first, count, step] runs, so that a group of thousands takes a few bytes."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][1] == 1:
+            runs[-1][1:] = [2, rank - runs[-1][0]]
+        elif runs and rank == runs[-1][0] + runs[-1][1] * runs[-1][2]:
+            runs[-1][1] += 1
+        else:
+            runs.append([rank, 1, 1])
+    return runs

@@ -1,0 +1,130 @@
+"""The ring file's format, shared by its writer and its readers. docs/formats.md describes it.
+
+A word is an unsigned little-endian 64-bit integer, stored in one instruction. Whatever is larger
+carries a CRC-32, so a reader can reject a torn copy whatever the CPU's memory ordering.
+Times are nanoseconds of CLOCK_MONOTONIC.
+"""
+
+import os
+import struct
+from typing import NamedTuple
+
+MAGIC = b"WEDGERNG"
+VERSION = 1
+SUFFIX = ".ring"
+PREAMBLE = struct.Struct("<8sII")  # magic, version, history length
+GENERATED_JOB_PREFIX = "job-"  # of an id that the user did not choose
+LAUNCHER_VARIABLE = "WEDGEWATCH_LAUNCHER"  # the id of the `wedgewatch run` that started the process
+TICK = 0.5  # seconds between heartbeats
+
+# Beside a ring: a reader's request for a faulthandler dump, and the dump.
+STACKS_REQUEST_SUFFIX = ".want-stacks"
+STACKS_SUFFIX = ".stacks"
+
+# Header words.
+HEARTBEAT = 2
+THAWED_AT = 3
+HEAD = 4  # the number of the latest record
+EXIT_AT = 5
+EXIT_FAILED = 6
+CLOSING_AT = 7
+GC_SINCE = 8
+FAILED_AT = 9
+NATIVE_AT = 10  # when a group's own sequence number last moved
+LANES_USED = 11
+FEEDS_USED = 12
+CHANNELS_USED = 13
+NAMES_USED = 14  # bytes
+AGREE_HEAD = 15
+STATUS_VERSION = 16
+VITALS_VERSION = 17
+AGREE_STRICT = 18  # not zero once a strict value has been recorded
+HEADER_WORDS = 32
+
+# A record: number, op name, site, dtype, kind and flags, lane, group, peer, tag, digest, seq, bytes, posted.
+RECORD = struct.Struct("<QHHHBBIiiIQQQ")
+# Its CRC and three times follow it. A time before `posted` is left from an earlier record.
+CHECK, WAITED, ENDED, FAILED = 7, 8, 9, 10
+RECORD_WORDS = 11
+NO_PEER = -1
+DIGEST_FACTOR = 1_000_003
+DIGEST_MASK = 0xFFFFFFFF
+
+KINDS = ("collective", "send", "recv", "setup", "waiting", "store", "idle", "sync", "replay", "span")
+COLLECTIVE, SEND, RECV, SETUP, WAITING, STORE, IDLE, SYNC, REPLAY, SPAN = range(len(KINDS))
+KIND_MASK = 0x0F
+UNEVEN = 0x10  # sizes may differ between ranks
+DEVICE = 0x20  # the call ends when the op is enqueued
+MAY_END_UNMET = 0x40  # the caller set a timeout, or the thread isn't really blocked
+
+# A feed: one replica's counts. The replica's name id is stored plus one, so that zero means unused.
+FEED_NAME, FEED_FLAGS, PENDING, PENDING_SINCE, PENDING_CHANGED, ZERO_AT, PROGRESS, PROGRESS_AT = range(8)
+REPORTS_PENDING, FRONT_END = 1, 2
+FEED_WORDS = 8
+FEEDS = 128
+
+# A lane: one thread and its open waits. Each slot is a record with its CRC, then these words.
+LANE_TID, LANE_NAME, LANE_HEADER_WORDS = 0, 1, 2
+SINCE, WAIT_DETAIL, POLLED_AT = 8, 9, 10  # the slot is open while SINCE is not zero
+TIMEOUT_BIT = 1 << 16  # in WAIT_DETAIL, above the id of the site that waits
+CALL_SLOT, POLL_SLOT, SLOTS = 0, 1, 12
+LANE_WORDS = LANE_HEADER_WORDS + SLOTS * RECORD_WORDS
+LANES = 64
+SHARED_LANE = LANES - 1  # for threads beyond the table; its waits mean nothing
+
+# A channel: a group's collectives, or one direction with one peer. The peer is stored plus one.
+CHANNEL_GROUP, CHANNEL_KIND, CHANNEL_PEER, CHANNEL_TAG, ENTERED, FINISHED, DIGEST, USERS = range(8)
+CHANNEL_WORDS = 8
+CHANNELS = 1024
+TAG_BUCKETS = 16
+
+# An agreement: number, name, members, site, strict, step, digest, time; then its CRC.
+AGREEMENT = struct.Struct("<QHHHHqQQ")
+AGREEMENT_WORDS = 6
+AGREEMENTS = 4096
+# Every 64th step is kept a second time, which reaches 16 times as far back.
+SPARSE_AGREEMENTS, SPARSE_STEP = 1024, 64
+
+NAMES_BYTES = 256 * 1024  # lines of UTF-8; an id is a line number
+
+# A blob is JSON, written in turn to one of two areas, each headed by length, CRC and version.
+BLOB_HEADER = struct.Struct("<IIQ")
+BLOB_BYTES = 96 * 1024
+
+# Where each part starts, in words.
+FEEDS_AT = HEADER_WORDS
+LANES_AT = FEEDS_AT + FEEDS * FEED_WORDS
+CHANNELS_AT = LANES_AT + LANES * LANE_WORDS
+NAMES_AT = CHANNELS_AT + CHANNELS * CHANNEL_WORDS
+STATUS_AT = NAMES_AT + NAMES_BYTES // 8
+VITALS_AT = STATUS_AT + 2 * BLOB_BYTES // 8
+AGREEMENTS_AT = VITALS_AT + 2 * BLOB_BYTES // 8
+SPARSE_AGREEMENTS_AT = AGREEMENTS_AT + AGREEMENTS * AGREEMENT_WORDS
+HISTORY_AT = SPARSE_AGREEMENTS_AT + SPARSE_AGREEMENTS * AGREEMENT_WORDS
+# The history is followed by a copy of it, taken when the process last stopped being busy.
+MIN_HISTORY, MAX_HISTORY = 64, 1 << 20
+
+
+def file_size(history: int) -> int:
+    return 8 * (HISTORY_AT + 2 * history * RECORD_WORDS)
+
+
+class PidSpace(NamedTuple):
+    """A pid means something only within one of these."""
+
+    boot_id: str
+    namespace: int
+
+    @classmethod
+    def here(cls) -> "PidSpace":
+        with open("/proc/sys/kernel/random/boot_id") as boot_id:
+            return cls(boot_id.read().strip(), os.stat("/proc/self/ns/pid").st_ino)
+
+
+STAT_STATE, STAT_START_TICKS, STAT_EXIT_STATUS = 0, 19, 49
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """/proc/PID/stat from the state on. Its start time, unlike psutil's, ignores the wall clock."""
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+        return stat.read(2048).rpartition(b")")[2].split()

@@ -1,0 +1,125 @@
+"""Switches the recorder on and off, and carries it through fork, spawn and exit."""
+
+import atexit
+import dataclasses
+import gc
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from wedgewatch.recorder import identity, layout, patches, state, torch_device, torch_hooks, vitals
+from wedgewatch.recorder.patches import Function
+from wedgewatch.recorder.ring import Ring
+from wedgewatch.recorder.settings import Settings
+
+# Each takes whether the interpreter is about to be finalised, which a forked child skips.
+on_exit: list[Callable[[bool], None]] = []
+_replaced_variables: dict[str, str | None] = {}
+
+
+def new_job_id() -> str:
+    return layout.GENERATED_JOB_PREFIX + os.urandom(4).hex()
+
+
+def start(settings: Settings, chosen: bool) -> None:
+    """`chosen` is true for the program's own call, and false where it inherits the recorder."""
+    first = state.settings is None
+    if not first and not chosen:
+        return
+    if not settings.job:
+        settings = dataclasses.replace(settings, job=new_job_id())
+    state.settings, state.chosen = settings, chosen
+    for name, value in settings.as_variables().items():  # so that children join the same job
+        _replaced_variables.setdefault(name, os.environ.get(name))
+        os.environ[name] = value
+    if state.tables is not None:
+        if state.tables.ring.path.parent != settings.run_dir:
+            state.log.warning("wedgewatch: the ring stays in %s", state.tables.ring.path.parent)
+        state.publish(**identity.from_settings(settings, chosen))
+    if first:
+        state.on_open.append(_arrange_exit_mark)
+        gc.callbacks.append(vitals.mark_collection)
+        patches.when_imported("multiprocessing.spawn", _hook_spawn)
+        torch_hooks.hook_when_imported()
+    if chosen or identity.from_launcher():
+        state.open_tables()
+
+
+def stop() -> None:
+    if state.settings is None:
+        return
+    if state.tables is not None:
+        state.tables.ring.path.unlink(missing_ok=True)
+        state.tables.ring.path.with_suffix(layout.STACKS_SUFFIX).unlink(missing_ok=True)
+    state.settings = None
+    state.drop_ring()
+    state.on_open.clear()
+    state.off.clear()
+    on_exit.clear()
+    patches.undo_all()
+    torch_device.reset()
+    gc.callbacks.remove(vitals.mark_collection)
+    while _replaced_variables:
+        name, value = _replaced_variables.popitem()
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def mark_closing() -> None:
+    """An orderly shutdown has begun, so the processes that go next are not dead ranks."""
+    tables = state.open_tables()
+    if tables is not None:
+        tables.ring.words[layout.CLOSING_AT] = time.monotonic_ns()
+
+
+def _arrange_exit_mark(_: Ring) -> None:
+    atexit.unregister(_mark_exit)
+    atexit.register(_mark_exit, True)
+    process = sys.modules.get("multiprocessing.process")
+    if process is not None and process.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        # A forked child of multiprocessing runs these, and skips atexit.
+        Finalize(None, _mark_exit, (False,), exitpriority=-1000)
+
+
+def _mark_exit(finalising: bool) -> None:
+    if state.tables is None:
+        return
+    ring = state.tables.ring
+    error = sys.exc_info()[1] or vitals.uncaught_exception()
+    with state.guarded("the exit mark"):
+        if isinstance(error, SystemExit):
+            error = (error.__context__ or error) if error.code else None
+        if isinstance(error, KeyboardInterrupt):
+            mark_closing()
+        elif error is not None:
+            ring.publish(raised=[vitals.describe_exception(error)])
+            ring.words[layout.EXIT_FAILED] = 1
+        ring.words[layout.EXIT_AT] = time.monotonic_ns()
+        for callback in on_exit:
+            callback(finalising)
+
+
+class _InheritWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The child has not restored sys.path yet, and must start even if wedgewatch can't.
+        root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        source = (
+            "import contextlib, sys\n"
+            f"sys.path.append({root!r})\n"
+            "with contextlib.suppress(Exception):\n"
+            "    import wedgewatch; wedgewatch._inherit()"
+        )
+        return exec, (source, {})
+
+
+def _hook_spawn(spawn: Any) -> None:
+    def with_recorder(original: Function) -> Function:
+        return lambda name: original(name) | {"wedgewatch": _InheritWhenUnpickled()}
+
+    patches.wrap(spawn, "get_preparation_data", with_recorder)

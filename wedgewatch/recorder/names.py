@@ -1,0 +1,118 @@
+"""Small ids for the text that records refer to: op names, dtypes, sites and labels.
+
+The table belongs to the process and not to a ring, so ids stay valid in a forked child.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+from wedgewatch.recorder import layout
+
+UNKNOWN = 0
+MAX_LENGTH = 1024
+# Each pool has its own share of the table, so that labels made up per request can't crowd out sites.
+_room = {
+    "site": layout.NAMES_BYTES // 2,
+    "label": layout.NAMES_BYTES * 3 // 8,
+    "key": layout.NAMES_BYTES // 9,
+}
+
+_ids = {"": UNKNOWN}
+_table = bytearray(b"\n")
+_lock = threading.RLock()
+_copy_to: Callable[[int, bytes], None] | None = None
+
+
+def intern(text: str, pool: str = "site") -> int:
+    known = _ids.get(text)
+    if known is not None:
+        return known
+    line = text.replace("\n", " ").replace("\0", " ").encode(errors="replace") + b"\n"
+    with _lock:
+        if text in _ids:
+            return _ids[text]
+        # Charging short names eight bytes keeps every id within 16 bits.
+        cost = max(len(line), 8)
+        if cost > _room[pool]:
+            return UNKNOWN
+        _room[pool] -= cost
+        offset, number = len(_table), len(_ids)
+        _table.extend(line)
+        _ids[text] = number
+        if _copy_to:
+            _copy_to(offset, line)
+        return number
+
+
+def label(text: object, pool: str = "label") -> int:
+    """For text that the program chose."""
+    return intern(str(text)[:MAX_LENGTH], pool)
+
+
+def mirror(copy_to: Callable[[int, bytes], None]) -> None:
+    """Sends the table, and every later line, to `copy_to(offset, data)`."""
+    global _copy_to
+    with _lock:
+        _copy_to = copy_to
+        copy_to(0, bytes(_table))
+
+
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_library_paths = [
+    os.path.join(_PACKAGE, "recorder", ""),
+    os.path.join(_PACKAGE, "watchdog", ""),
+    os.path.join(_PACKAGE, "__init__.py"),
+    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
+]
+MAX_CODES = 8192
+# By id(code), since hashing a code object is slow: its sites by instruction, or None for library code.
+_sites: dict[int, dict[int, int] | None] = {}
+_codes_kept_alive: list[CodeType] = []
+
+
+def treat_as_library(path: str) -> None:
+    """A site is the first frame outside the files that start with one of these paths."""
+    if path not in _library_paths:
+        _library_paths.append(path)
+        _forget_codes()
+
+
+def _forget_codes() -> None:
+    _sites.clear()
+    _codes_kept_alive.clear()
+
+
+def caller_site(depth: int) -> int:
+    """The id of "file:line" of the program's own code, looking outwards from `depth` frames up."""
+    frame: FrameType | None = sys._getframe(depth)
+    while frame is not None:
+        try:
+            sites = _sites[id(frame.f_code)]
+            if sites is not None:
+                return sites[frame.f_lasti]
+        except KeyError:
+            _learn(frame)
+        else:
+            frame = frame.f_back
+    return UNKNOWN
+
+
+def _learn(frame: FrameType) -> None:
+    code = frame.f_code
+    if len(_codes_kept_alive) >= MAX_CODES:
+        _forget_codes()
+    if id(code) not in _sites:
+        _codes_kept_alive.append(code)
+    sites = _sites.setdefault(id(code), None if code.co_filename.startswith(tuple(_library_paths)) else {})
+    if sites is not None:
+        sites[frame.f_lasti] = intern(f"{code.co_filename}:{frame.f_lineno}")

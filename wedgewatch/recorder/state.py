@@ -1,0 +1,120 @@
+"""This process's recorder: whether it is on, its ring, and what a fault has switched off."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from wedgewatch.recorder import identity
+from wedgewatch.recorder.ring import Ring
+from wedgewatch.recorder.settings import Settings
+from wedgewatch.recorder.tables import Lane, Tables
+
+log = logging.getLogger("wedgewatch")
+
+
+class _PerThread(threading.local):
+    lane: Lane | None = None
+
+
+settings: Settings | None = None  # None until installed
+chosen = False  # the program called `install` itself
+tables: Tables | None = None  # None until the process has something to record
+per_thread = _PerThread()
+on_open: list[Callable[[Ring], None]] = []
+wake_watchdog = threading.Event()
+off: dict[str, str] = {}  # the parts that are switched off, and why
+private = False  # exception messages may quote prompts, so keep only their types
+_opening = threading.RLock()
+
+
+def _never() -> bool:
+    return False
+
+
+# Replaced by torch's own test, which dynamo takes as true in the code that it traces.
+tracing: Callable[[], bool] = _never
+
+
+def open_tables() -> Tables | None:
+    """Opens the ring at first need, so that helpers which never communicate have none."""
+    global tables
+    if tables is None and settings is not None and "recording" not in off:
+        with _opening:
+            if tables is None and "recording" not in off:
+                with guarded("recording"):
+                    status = identity.describe(settings, chosen) | {"off": dict(off)}
+                    tables = Tables(Ring(settings.run_dir, settings.history, status))
+                    for callback in on_open:
+                        callback(tables.ring)
+    return tables
+
+
+def new_lane() -> Lane | None:
+    current = open_tables()
+    if current is None:
+        return None
+    per_thread.lane = current.new_lane()
+    return per_thread.lane
+
+
+def publish(**changes: Any) -> None:
+    current = open_tables()
+    if current is not None:
+        current.ring.publish(**changes)
+
+
+def drop_ring() -> None:
+    """After a fork or an uninstall."""
+    global tables, per_thread, wake_watchdog, _opening
+    if tables is not None:
+        tables.ring.detach()
+    tables, per_thread = None, _PerThread()
+    wake_watchdog, _opening = threading.Event(), threading.RLock()
+
+
+def switch_off(part: str, reason: object) -> None:
+    """Warns once, and lets the verdict list the part as missing."""
+    if part in off:
+        return
+    off[part] = str(reason)[:300]
+    log.warning("wedgewatch: %s is off, and the job runs on: %s", part, off[part])
+    if tables is not None:
+        with contextlib.suppress(ValueError):
+            tables.ring.publish(off=dict(off))
+
+
+def contain(part: str, error: Exception) -> None:
+    """Handles an exception that was caught in our own code."""
+    raise_if_from_signal_handler(error)
+    switch_off(part, f"{type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def guarded(part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        contain(part, error)
+
+
+def raise_if_from_signal_handler(error: Exception) -> None:
+    if from_signal_handler(error):
+        raise error
+
+
+def from_signal_handler(error: Exception) -> bool:
+    """The program's handlers run between any two of our instructions, and their exceptions are its own."""
+    codes = set()
+    for number in signal.valid_signals():
+        handler: Any = signal.getsignal(number)
+        handler = getattr(handler, "func", handler)  # a functools.partial
+        codes.add(getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None))
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+os.register_at_fork(after_in_child=drop_ring)

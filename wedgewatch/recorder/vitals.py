@@ -1,0 +1,168 @@
+"""What a process reports about itself from its watchdog thread: a heartbeat, and once it has
+gone quiet, where its threads are, which exceptions they hold, and its hidden collectives."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from wedgewatch.recorder import layout, native, state, torch_device
+from wedgewatch.recorder.tables import Tables
+
+THREAD_NAME = "wedgewatch"
+FROZEN_AFTER = 1.25  # seconds between two heartbeats
+FRAMES_KEPT = 20  # at each end of a stack
+THREADS_KEPT = 8
+# Programs catch these in their normal course, and may block inside the handler.
+_ROUTINE = ("Empty", "Full", "Again", "StopIteration", "TimeoutError", "ImportError", "ModuleNotFoundError")
+
+
+class Vitals:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._cpu, self._cpu_per_tick = time.process_time(), layout.TICK
+        self._activity = (0, 0)
+        self._report: dict[str, Any] = {}
+        self._native_ops: dict[int, Any] | None = None
+        self._request = str(tables.ring.path.with_suffix(layout.STACKS_REQUEST_SUFFIX))
+        self._stack_file: int | None = None
+        self._stack_signal: int | None = None
+
+    def beat(self) -> None:
+        words, now, cpu = self._tables.ring.words, time.monotonic_ns(), time.process_time()
+        gap = (now - words[layout.HEARTBEAT]) / 1e9
+        used = cpu - self._cpu
+        # A call that holds the GIL makes a gap too, but it burns CPU all through it.
+        if gap > FROZEN_AFTER and used < 1.5 * self._cpu_per_tick + gap / 4:
+            words[layout.THAWED_AT] = now
+        words[layout.HEARTBEAT] = now
+        self._cpu, self._cpu_per_tick = cpu, used * layout.TICK / max(gap, layout.TICK)
+        if "self-reports" not in state.off:
+            with state.guarded("self-reports"):
+                self._refresh(now)
+        if self._stack_file is not None and os.path.exists(self._request):
+            faulthandler.dump_traceback(self._stack_file, all_threads=True)
+            with contextlib.suppress(OSError):
+                os.unlink(self._request)
+
+    def _refresh(self, now: int) -> None:
+        ring = self._tables.ring
+        torch = sys.modules.get("torch") if self._tables.groups else None
+        if torch and state.settings and state.settings.device_hooks:
+            with state.guarded(torch_device.PART):
+                torch_device.hook_if_initialised(torch)
+        activity = (ring.words[layout.HEAD], native.ops_issued(self._tables))
+        if activity[1] != self._activity[1]:
+            ring.words[layout.NATIVE_AT] = now
+        quiet = activity == self._activity
+        self._activity = activity
+        report: dict[str, Any] = {
+            "left": bool(torch) and not sys.modules["torch.distributed"].is_initialized()
+        }
+        hidden = native.hidden_counts(self._tables)
+        report["hiding"] = [serial for serial, count in hidden.items() if count]
+        if quiet:
+            report |= {"head": activity[0], **_threads(self._tables), **self._hidden_ops(hidden, activity[1])}
+        else:
+            self._native_ops = None
+        if report != self._report:
+            self._report = report
+            ring.publish_vitals(report)
+
+    def _hidden_ops(self, hidden: dict[int, int], issued: int) -> dict[str, Any]:
+        part = "reading torch's flight recorder"
+        report: dict[str, Any] = {"hidden": hidden}
+        if part not in state.off:
+            with state.guarded(part):
+                # A dump holds the GIL for some milliseconds, so it is only for ops that the hooks miss.
+                if self._native_ops is None and any(hidden.values()):
+                    self._native_ops = native.latest_ops(self._tables, hidden)
+                report |= {
+                    "native_ops": self._native_ops or {},
+                    "completed": native.completed_on_device(self._tables),
+                }
+        return report if native.ops_issued(self._tables) == issued else {}
+
+    def offer_stack_dumps(self) -> None:
+        """For hosts that deny ptrace. The signal serves when this thread can't get the GIL."""
+        ring = self._tables.ring
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        self._stack_file = os.open(ring.path.with_suffix(layout.STACKS_SUFFIX), flags, 0o600)
+        for number in range(signal.SIGRTMAX - 3, signal.SIGRTMIN, -1):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                faulthandler.register(number, self._stack_file, all_threads=True)
+                self._stack_signal = number
+                ring.publish(stack_signal=number)
+                return
+
+    def close(self) -> None:
+        if self._stack_signal is not None:
+            faulthandler.unregister(self._stack_signal)
+        if self._stack_file is not None:
+            os.close(self._stack_file)
+        self._stack_signal = self._stack_file = None
+
+
+def mark_collection(phase: str, _info: dict[str, int]) -> None:
+    """A callback for `gc`."""
+    if state.tables is not None:
+        state.tables.ring.words[layout.GC_SINCE] = time.monotonic_ns() if phase == "start" else 0
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    # Python 3.11 deadlocks if a collection starts inside sys._current_frames (CPython gh-106883).
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _threads(tables: Tables) -> dict[str, Any]:
+    """The main thread and those that have stamped."""
+    words = tables.ring.words
+    lanes = {words[layout.LANES_AT + n * layout.LANE_WORDS]: n for n in range(words[layout.LANES_USED])}
+    with _no_collection():
+        frames, handling = sys._current_frames(), sys._current_exceptions()
+    # `threading.enumerate` takes a lock that the served program takes too.
+    threads = list(vars(threading)["_active"].values())
+    stacks, raised = [], []
+    for thread in [t for t in threads if t.native_id in lanes or t.native_id == os.getpid()][:THREADS_KEPT]:
+        if thread.ident not in frames or thread.name == THREAD_NAME:
+            continue
+        walk = list(traceback.walk_stack(frames[thread.ident]))
+        del walk[FRAMES_KEPT:-FRAMES_KEPT]
+        where = [
+            {"function": frame.f_code.co_name, "file": frame.f_code.co_filename, "line": line or 0}
+            for frame, line in walk
+        ]
+        stacks.append({"frames": where, "thread_name": thread.name, "tid": thread.native_id})
+        error: Any = handling.get(thread.ident)
+        error = error[1] if isinstance(error, tuple) else error  # a triple before Python 3.12
+        if error is None and thread.native_id == os.getpid():
+            error = uncaught_exception()
+        if isinstance(error, Exception) and type(error).__name__ not in _ROUTINE:
+            raised.append(describe_exception(error))
+    return {"stacks": stacks, "raised": raised}
+
+
+def uncaught_exception() -> BaseException | None:
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def describe_exception(error: BaseException) -> dict[str, str]:
+    # Only plain text arguments are read: `str(error)` would run the program's code on our thread.
+    message = "" if state.private else " ".join(part for part in error.args if isinstance(part, str))
+    where = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
+    text = f"{type(error).__name__}: {message[:200]}" if message else type(error).__name__
+    return {"text": text, "site": where[-1] if where else ""}

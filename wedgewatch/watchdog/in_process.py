@@ -1,0 +1,162 @@
+"""The out-of-band thread that `install` starts: it keeps the heartbeat and runs a watcher."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from wedgewatch.recorder import layout, lifecycle, state, vitals
+from wedgewatch.recorder.ring import Ring
+from wedgewatch.recorder.settings import Settings
+
+if TYPE_CHECKING:
+    from wedgewatch.evidence.verdict import Verdict
+    from wedgewatch.watchdog.watcher import Watcher
+
+WATCHING = "the watchdog"
+EXIT_DEADLINE = 5.0
+# A peer's sockets close a moment before the kernel shows it as gone, so a failure is looked at twice or more.
+LOOKS_AFTER_FAILURE = (0.05, 0.15, 0.3)
+FAULTS_BORNE = 5
+
+_on_alarm: "Callable[[Verdict], object] | None" = None
+_thread: "_WatchdogThread | None" = None
+
+
+def install(chosen: dict[str, Any] | None, on_alarm: "Callable[[Verdict], object] | None") -> None:
+    """`chosen` holds the program's own keywords, and is None where the process inherits its settings."""
+    global _on_alarm
+    settings = Settings.resolve(**(chosen or {}))
+    _on_alarm = on_alarm or _on_alarm
+    with state.guarded("recording"):
+        if _start_thread not in state.on_open:
+            state.on_open.append(_start_thread)
+            lifecycle.on_exit.append(_at_exit)
+        lifecycle.start(settings, chosen is not None)
+
+
+def uninstall() -> None:
+    global _on_alarm
+    if _thread is not None:
+        _thread.halt()
+    _forget_thread()
+    _on_alarm = None
+    lifecycle.stop()
+
+
+def _start_thread(ring: Ring) -> None:
+    global _thread
+    _thread = _WatchdogThread(ring)
+    _thread.start()
+
+
+def _forget_thread() -> None:
+    global _thread
+    if _thread is not None:
+        _thread.vitals.close()
+    _thread = None
+
+
+os.register_at_fork(after_in_child=_forget_thread)
+
+
+def _at_exit(finalising: bool) -> None:
+    if _thread is not None:
+        _thread.last_look()
+        # A thread that is inside torch when the interpreter is finalised aborts the process.
+        if finalising:
+            _thread.halt()
+
+
+def _call_on_alarm(verdict: "Verdict") -> None:
+    """On a thread of its own, so that a callback which blocks doesn't silence the heartbeat."""
+
+    def call(callback: "Callable[[Verdict], object]") -> None:
+        try:
+            callback(verdict)
+        except Exception:
+            state.log.exception("wedgewatch: on_alarm raised")
+
+    if _on_alarm is not None:
+        thread = threading.Thread(target=call, args=(_on_alarm,), name="wedgewatch-on-alarm", daemon=True)
+        try:
+            thread.start()
+            thread.join(layout.TICK)
+        except RuntimeError:  # from Python 3.12, no thread starts once the interpreter is exiting
+            call(_on_alarm)
+
+
+class _WatchdogThread(threading.Thread):
+    def __init__(self, ring: Ring) -> None:
+        super().__init__(name=vitals.THREAD_NAME, daemon=True)
+        assert state.tables is not None
+        self.vitals = vitals.Vitals(state.tables)
+        self._ring = ring
+        self._wake = state.wake_watchdog
+        self._halted = False
+        self._exiting = False
+        self._looked_last = threading.Event()
+        self._failed_at = 0
+        self._faults = 0
+        self._watcher: Watcher | None = None
+        with state.guarded("the faulthandler fallback"):
+            self.vitals.offer_stack_dumps()
+        with state.guarded(WATCHING):
+            self._watcher = _new_watcher(ring)
+
+    def run(self) -> None:
+        with state.guarded("the heartbeat"):
+            while not self._halted:
+                self._wake.wait(layout.TICK)
+                self._wake.clear()
+                exiting, self._exiting = self._exiting, False
+                self.vitals.beat()
+                if self._watcher is not None and not self._halted:
+                    self._watch(self._watcher, exiting)
+                if exiting:
+                    self._looked_last.set()
+
+    def _watch(self, watcher: "Watcher", exiting: bool) -> None:
+        watcher.on_alarm = _call_on_alarm if _on_alarm else None
+        try:
+            failed_at = self._ring.words[layout.FAILED_AT]
+            if failed_at != self._failed_at:
+                for pause in LOOKS_AFTER_FAILURE:
+                    time.sleep(pause)
+                    watcher.tick(urgent=True)
+                    if watcher.has_open_episode():
+                        break
+                self._failed_at = self._ring.words[layout.FAILED_AT]
+            else:
+                watcher.tick()
+            if exiting:
+                watcher.finish()
+            self._faults = 0
+        except Exception as error:
+            self._faults += 1
+            if self._faults == FAULTS_BORNE:
+                self._watcher = None
+                state.contain(WATCHING, error)
+
+    def last_look(self) -> None:
+        if self.is_alive() and not self._looked_last.is_set():
+            self._exiting = True
+            self._wake.set()
+            self._looked_last.wait(EXIT_DEADLINE)
+
+    def halt(self) -> None:
+        self._halted = True
+        self._wake.set()
+        self.join(EXIT_DEADLINE)
+
+
+def _new_watcher(ring: Ring) -> "Watcher | None":
+    """Imported on the program's thread: an import on ours could be caught half done by a fork."""
+    try:
+        from wedgewatch.watchdog.watcher import Watcher
+    except ImportError:
+        if state.chosen:
+            raise
+        return None  # `wedgewatch run` from another environment, which watches from outside
+    return Watcher(ring.path.parent, lambda other: other.path == ring.path, outside=False)

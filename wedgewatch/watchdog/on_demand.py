@@ -1,0 +1,68 @@
+"""Specimens that somebody asks for, of jobs with rings and of processes without."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+
+from wedgewatch.analyzers.analyze import analyze
+from wedgewatch.collectors import processes, run_folder
+from wedgewatch.collectors.run_folder import LiveJob, RunFolder
+from wedgewatch.evidence.base import InputError
+from wedgewatch.evidence.process import Evidence
+from wedgewatch.evidence.verdict import Verdict
+from wedgewatch.watchdog import capture
+
+
+def capture_now(run_dir: Path, specimen_dir: Path, pids: Sequence[int]) -> Iterator[Verdict]:
+    """Every job in the run folder; or with `pids`, those processes, their descendants and their jobs."""
+    folder = RunFolder(run_dir)
+    jobs = folder.jobs()
+    families = [_with_descendants(pid) for pid in pids]
+    wanted = {pid: None for family in families for pid in family}
+    if pids:
+        jobs = [job for job in jobs if wanted.keys() & _live_pids(job)]
+    elif not jobs:
+        raise InputError(
+            "; ".join(folder.problems)
+            or f"{run_dir} holds no ring; for a job without hooks, name it with --pid"
+        )
+    hooked = {pid for job in jobs for pid in _live_pids(job)}
+    # The launcher and the helpers of a job that has rings add nothing to it.
+    unhooked = {pid: None for family in families if hooked.isdisjoint(family) for pid in family}
+    # All the rings are read before any slow instrument runs.
+    taken = []
+    targets: Sequence[LiveJob | None] = jobs or (None,)
+    for job in targets:
+        evidence = job.look() if job else Evidence(job=f"pid-{pids[0]}")
+        evidence.trigger = "manual"
+        evidence.missing += folder.problems
+        for pid in unhooked:
+            with contextlib.suppress(psutil.Error, OSError):
+                evidence.processes.append(processes.describe_pid(pid))
+        if not evidence.processes:
+            raise InputError("; ".join(evidence.missing) or "the processes have ended")
+        ended = job is not None and all(map(run_folder.is_gone, job.rings))
+        taken.append((job, ended, capture.begin(evidence, analyze(evidence), specimen_dir)))
+    for job, ended, specimen in taken:
+        yield capture.complete(specimen, job.rings if job else [])
+        if job and ended:
+            job.remove()
+
+
+def _live_pids(job: LiveJob) -> set[int]:
+    return {
+        ring.status.pid
+        for ring in job.rings
+        if processes.is_local(ring.status) and not run_folder.is_gone(ring)
+    }
+
+
+def _with_descendants(pid: int) -> list[int]:
+    try:
+        family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        raise InputError(f"there is no process {pid}") from None
+    return [member for member in family if member != os.getpid()]
