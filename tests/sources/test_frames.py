@@ -82,3 +82,8 @@ def test_a_thread_that_communicates_matters_only_while_the_main_one_waits():
     joining, working = stack("join (threading.py:1119)", MAIN), stack(MAIN, active=True)
     assert main_stack(StackDump("py-spy", [joining, worker])) is worker
     assert main_stack(StackDump("py-spy", [worker, working])) is working
+
+
+def test_a_main_thread_that_waits_for_its_own_busy_worker_is_not_the_one_that_matters():
+    worker = stack("forward (model.py:4)", *THREAD, active=True)
+    assert main_stack(StackDump("py-spy", [stack(*QUEUE, MAIN, active=False), worker])) is worker

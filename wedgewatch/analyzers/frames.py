@@ -17,9 +17,8 @@ _PRECEDENCE: tuple[Activity, ...] = (
     "sync", "communication", "launch", "idle_loop", "queue", "disk", "sleep", "lock",
 )  # fmt: skip
 _OURS = re.compile(r"(?:^|/)wedgewatch/(?:(?:recorder|watchdog)/.*|\w+\.py$)")
-_TORCH = re.compile(r"(?:^|/)torch/|(?:^|/)(?:distributed_c10d|c10d_logger)\.py$")
+_TORCH_OR_ZMQ = re.compile(r"(?:^|/)(?:torch|zmq)/|(?:^|/)(?:distributed_c10d|c10d_logger)\.py$")
 _STANDARD_FOLDER = re.compile(r"/lib(?:64)?/python3[\d.t]*/(?!(?:site|dist)-packages/)")
-_ZMQ = re.compile(r"(?:^|/)zmq/")
 # py-spy shortens a script's path to its name, and scripts often have these names.
 _ALSO_SCRIPTS = {"test", "code", "profile", "trace", "stat", "token", "types", "select", "parser"}
 
@@ -49,12 +48,12 @@ def is_parked(stack: Stack) -> bool:
 
 
 def user_frame(stack: Stack) -> Frame | None:
-    """The innermost Python frame outside the standard library, torch and wedgewatch's own hooks."""
+    """The innermost Python frame outside the standard library, torch, zmq and wedgewatch's own hooks."""
     return next((frame for frame in stack.frames if not frame.native and not _is_library(frame.file)), None)
 
 
 def main_stack(dump: StackDump) -> Stack | None:
-    """The thread that matters: the main one, unless that only waits while another communicates."""
+    """The thread that matters: the main one, unless that only waits while another communicates or works."""
     stacks = [stack for stack in dump.stacks if stack.frames and not _is_helper(stack)]
     if not stacks:
         return None
@@ -70,6 +69,9 @@ def main_stack(dump: StackDump) -> Stack | None:
         return main
     if blocked:
         return blocked[0]
+    hands_off = doing in ("lock", "queue") or _in_backward(main)
+    if hands_off and (at_work := [stack for stack in others if stack.active and user_frame(stack)]):
+        return at_work[0]
     if doing == "lock" and any(_bare(frame.function) in ("join", "result") for frame in main.frames[:3]):
         return next((stack for stack in others if user_frame(stack)), main)
     return main
@@ -87,7 +89,7 @@ def _innermost_activities(frames: list[Frame]) -> set[Activity]:
         below_python = False
         if known := _match(frame, enclosing=False):
             found.add(known)
-        if not _is_plumbing(frame.file) and known in (None, "communication"):
+        if not _is_library(frame.file) and known in (None, "communication"):
             break
     return found
 
@@ -119,16 +121,12 @@ def _bare(function: str) -> str:
 
 @lru_cache(maxsize=8192)
 def _is_library(file: str) -> bool:
-    if file.startswith("<frozen ") or _OURS.search(file) or _TORCH.search(file):
+    if file.startswith("<frozen ") or _OURS.search(file) or _TORCH_OR_ZMQ.search(file):
         return True
     top = file.partition("/")[0].removesuffix(".py")
     return bool(_STANDARD_FOLDER.search(file)) or (
         top in sys.stdlib_module_names and top not in _ALSO_SCRIPTS
     )
-
-
-def _is_plumbing(file: str) -> bool:
-    return _is_library(file) or bool(_ZMQ.search(file))
 
 
 def _is_main(stack: Stack) -> bool:

@@ -11,13 +11,18 @@ GpuState = Literal["spinning", "computing", "idle", "unknown"]
 FEWEST_SAMPLES = 2  # to call it spinning: one reading can fall on a healthy collective
 SPINNING_UTILIZATION = 95.0
 SPINNING_POWER_SHARE = 0.6  # of the cap
+SPINNING_WATTS = 200.0  # where no cap is known, as in dmon's output
 IDLE_UTILIZATION = 2.0
+RECENT_SAMPLES = 10  # a long log begins before the wedge
 
 
 def gpu_state(gpu: Gpu) -> GpuState:
     if gpu.mig:
         return "unknown"
-    states = [_sample_state(sample) for sample in gpu.samples if sample.utilization is not None]
+    cap = max(sample.power_limit or 0.0 for sample in gpu.samples) if gpu.samples else 0.0
+    watts = cap * SPINNING_POWER_SHARE or SPINNING_WATTS
+    recent = gpu.samples[-RECENT_SAMPLES:]
+    states = [_sample_state(sample, watts, bool(cap)) for sample in recent if sample.utilization is not None]
     if "computing" in states:
         return "computing"
     if set(states) == {"idle"}:
@@ -32,19 +37,20 @@ def describe_gpu(gpu: Gpu) -> str:
     label = f"GPU {gpu.index if gpu.index is not None else gpu.bus_id or gpu.uuid}".strip()
     if gpu.host:
         label += f" on {gpu.host}"
+    recent = gpu.samples[-RECENT_SAMPLES:]
     readings = []
-    if used := _span(sample.utilization for sample in gpu.samples):
+    if used := _span(sample.utilization for sample in recent):
         readings.append(f"{used}% utilisation")
-    if memory := _span(sample.memory_utilization for sample in gpu.samples):
+    if memory := _span(sample.memory_utilization for sample in recent):
         readings.append(f"{memory}% memory activity")
-    if power := _span(sample.power for sample in gpu.samples):
+    if power := _span(sample.power for sample in recent):
         cap = _span(sample.power_limit for sample in gpu.samples)
         readings.append(f"{power} of {cap} W" if cap else f"{power} W")
     state = gpu_state(gpu)
     said = f"can't be judged ({_why_unknown(gpu)})" if state == "unknown" else f"is {state}"
     if not readings:
         return f"{label} {said}."
-    count = len(gpu.samples)
+    count = len(recent)
     return f"{label} {said}: {', '.join(readings)}, in {count} sample{'s' * (count != 1)}."
 
 
@@ -62,14 +68,13 @@ def gpus_of(process: Process, gpus: list[Gpu]) -> list[Gpu]:
     ]
 
 
-def _sample_state(sample: GpuSample) -> GpuState:
-    used, memory = sample.utilization or 0.0, sample.memory_utilization
+def _sample_state(sample: GpuSample, spinning_watts: float, cap_known: bool) -> GpuState:
+    used, memory, power = sample.utilization or 0.0, sample.memory_utilization, sample.power
     if used <= IDLE_UTILIZATION:
         return "idle"
-    share = sample.power / sample.power_limit if sample.power and sample.power_limit else None
-    if memory or (share is not None and share > SPINNING_POWER_SHARE):
+    if memory or (cap_known and power and power > spinning_watts):
         return "computing"
-    if used >= SPINNING_UTILIZATION and memory == 0 and share is not None:
+    if used >= SPINNING_UTILIZATION and memory == 0 and power and power <= spinning_watts:
         return "spinning"
     return "unknown"
 

@@ -7,7 +7,7 @@ from wedgewatch.evidence.stacks import Frame, Stack, StackDump
 THREAD = re.compile(
     r"(?:(?:Current thread|Thread) (0x[0-9a-fA-F]+)(?: \[(.*)\])?|Stack) \(most recent call first\):"
 )
-_FRAME = re.compile(r'File "([^"]*)", line (\d{1,9}|\?\?\?) in (.+)')
+_FRAME = re.compile(r'File "([^"]{0,1000})", line (\d{1,9}|\?\?\?) in (.{1,400})')
 
 
 def parse_frame(line: str) -> Frame | None:

@@ -1,46 +1,147 @@
 """Turns the paths that a user names into one body of evidence."""
 
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from wedgewatch.collectors import specimen, stored_rings
+from wedgewatch.collectors.sources import registry
+from wedgewatch.collectors.sources.base import Found
+from wedgewatch.collectors.sources.combine import add_files
+from wedgewatch.collectors.sources.files import Walker
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.process import Evidence
 
+OnProgress = Callable[[str, int, int | None], None]  # a file's name, the bytes read, and its size
+_MOST_NAMED = 5
 
-def read_paths(paths: list[Path]) -> Evidence:
+
+@dataclass
+class Intake:
+    evidence: Evidence
+    used: dict[str, list[str]]  # each file, with what was recognised in it
+    unrecognised: list[str]
+
+
+def read_paths(paths: Sequence[Path]) -> Evidence:
+    return take_in(paths).evidence
+
+
+def take_in(paths: Sequence[Path], on_progress: OnProgress | None = None) -> Intake:
     """One bad path or file is named under `missing`. Raises InputError only if nothing can be used."""
-    parts: list[Evidence] = []
-    rings: list[Path] = []
-    problems: list[str] = []
-    for path in paths:
+    reader = _Reader(on_progress)
+    with ExitStack() as cleanup:
+        walker = Walker(reader, cleanup)
+        for path in paths:
+            before = reader.seen
+            walker.walk(path, str(path))
+            reader.choose_specimens()
+            if reader.seen == before and not any(path.glob("*")) and not path.is_file():
+                reader.problem(f"{path}: the folder is empty")
+        reader.read_rings()
+    if not reader.parts and not any(found.kinds for found in reader.files):
+        raise InputError(reader.why_nothing())
+    evidence = _join(reader.parts)
+    if reader.files:
+        add_files(evidence, reader.files)
+    evidence.missing += reader.problems
+    return Intake(evidence, reader.used, reader.unrecognised)
+
+
+class _Reader:
+    def __init__(self, on_progress: OnProgress | None) -> None:
+        self.on_progress = on_progress
+        self.seen = 0
+        self.parts: list[Evidence] = []
+        self.specimens: dict[str, Path] = {}
+        self.rings: dict[str, Path] = {}
+        self.files: list[Found] = []
+        self.used: dict[str, list[str]] = {}
+        self.unrecognised: list[str] = []
+        self.problems: list[str] = []
+
+    def claim(self, path: Path, name: str) -> bool:
+        if specimen.is_specimen(path):
+            self.specimens[name] = path
+        elif path.is_file() and stored_rings.is_ring(path):
+            self.rings[name] = path
+        else:
+            return False
+        self.seen += 1
+        return True
+
+    def file(self, stream: IO[bytes], head: bytes, name: str) -> None:
+        self.seen += 1
+        found = Found(name)
+        if not head:
+            self.unrecognised.append(f"{name} (empty)")
+            return
         try:
-            if not path.exists():
-                raise InputError(f"{path}: no such file or folder")
-            specimens = [folder for folder in (path, *sorted(path.glob("*"))) if specimen.is_specimen(folder)]
-            if specimens:
-                parts.append(specimen.read(specimens[-1]))
+            registry.read_file(stream, head, found)
+        finally:
+            # What came before the damage in a file still counts.
+            if found.kinds:
+                self.used[name] = found.kinds
+            if found.kinds or found.world_size:
+                self.files.append(found)
+        if not found.kinds:
+            self.unrecognised.append(name)
+            self.problems += found.problems
+
+    def problem(self, message: str) -> None:
+        self.seen += 1
+        self.problems.append(message)
+
+    def progress(self, name: str, done: int, size: int | None) -> None:
+        if self.on_progress:
+            self.on_progress(name, done, size)
+
+    def choose_specimens(self) -> None:
+        """Of those below one path, the newest, with the newest of the same job from each other host."""
+        chosen: list[Evidence] = []
+        left_out = 0
+        for name, path in sorted(self.specimens.items(), key=lambda item: item[1].name, reverse=True):
+            try:
+                part = specimen.read(path)
+            except InputError as error:
+                self.problem(str(error).replace(str(path), name))
                 continue
-            files = [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
-            found = [file for file in files if stored_rings.is_ring(file)]
-            if not found:
-                raise InputError(f"{path}: {'no ring or specimen in it' if files else 'the folder is empty'}")
-            rings += found
-        except OSError as error:
-            problems.append(f"{path}: {error.strerror}")
+            hosts = {process.host for each in chosen for process in each.processes}
+            if chosen and (part.job != chosen[0].job or hosts >= {each.host for each in part.processes}):
+                left_out += 1
+                continue
+            chosen.append(part)
+            self.used[name] = ["specimen"]
+        if left_out:
+            self.problem(f"{left_out} older specimens, or those of other jobs, were left out")
+        self.parts += chosen
+        self.specimens = {}
+
+    def read_rings(self) -> None:
+        try:
+            if self.rings:
+                self.parts.append(stored_rings.read(list(self.rings.values())))
+                self.used.update({name: ["ring"] for name in self.rings})
         except InputError as error:
-            problems.append(str(error))
-    try:
-        if rings:
-            parts.append(stored_rings.read(rings))
-    except InputError as error:
-        problems.append(str(error))
-    if not parts:
-        raise InputError("; ".join(problems) or "no path was given")
-    evidence = parts[0]
+            self.problem(str(error))
+
+    def why_nothing(self) -> str:
+        if self.problems:
+            return "; ".join(self.problems[:_MOST_NAMED])
+        if not self.unrecognised:
+            return "there is no file to read"
+        more = len(self.unrecognised) - _MOST_NAMED
+        names = ", ".join(self.unrecognised[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+        return f"{names}: not recognised as a specimen, a stack dump, a log of a hang, nvidia-smi or ps"
+
+
+def _join(parts: list[Evidence]) -> Evidence:
+    evidence = parts[0] if parts else Evidence()
     for part in parts[1:]:
         known = {process.id for process in evidence.processes}
         evidence.processes += [process for process in part.processes if process.id not in known]
         evidence.gpus += part.gpus
         evidence.missing += part.missing
-    evidence.missing += problems
     return evidence

@@ -6,6 +6,7 @@ import msgspec
 
 from wedgewatch.evidence.stacks import Frame, Stack
 
+LONGEST_NAME = 400  # a native frame's can run to thousands of characters
 _THREAD = re.compile(r"thread \((\w+)\)(?:: (.*))?")
 _PYTHON_FILE = re.compile(r"\.pyx?$|^<")
 _NATIVE_FILE = re.compile(r"\.(?:so(?:\.[\w.]+)?|dylib|dll|c|cc|cpp|cu|cuh|h|hpp|rs|S|tcc)$|^python[\d.]*$")
@@ -38,6 +39,7 @@ class JsonThread(msgspec.Struct):
 
 
 def make_frame(function: str, file: str, line: int) -> Frame:
+    function, file = function[:LONGEST_NAME], file[-LONGEST_NAME:]
     native = not _PYTHON_FILE.search(file) and (not line or bool(_NATIVE_FILE.search(file)))
     return Frame(function, file, line, native=native)
 

@@ -32,6 +32,7 @@ class StackDump(Data):
     stacks: list[Stack] = []
     at: float | None = None  # Unix time
     found_stopped: bool = False  # the dump failed because the process was stopped
+    error: str = ""  # the exception that a traceback ends in, or the error that a log gives
 
 
 class SampledStack(Data):

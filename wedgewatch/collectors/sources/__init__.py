@@ -1,0 +1,1 @@
+"""Readers of other tools' output, one module for each. `registry` lists them."""

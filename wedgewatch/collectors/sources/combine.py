@@ -1,0 +1,64 @@
+"""Add what all the files hold to one body of evidence."""
+
+from wedgewatch.collectors.redact import redact
+from wedgewatch.collectors.sources import limits, nccl_groups, ras_waits
+from wedgewatch.collectors.sources.base import Found, shorten
+from wedgewatch.collectors.sources.gpu_readings import join_gpu
+from wedgewatch.collectors.sources.merge import merge_processes
+from wedgewatch.evidence.history import Op
+from wedgewatch.evidence.process import Evidence, Process
+
+_AFTER_THE_FACT = ("traceback", "log")
+
+
+def add_files(evidence: Evidence, files: list[Found]) -> None:
+    ras_waits.add_waits(files)
+    recorded = {process.id for process in evidence.processes}
+    by_old_id = merge_processes(files, evidence.processes)
+    processes = list({id(process): process for process in by_old_id.values()}.values())
+    highest = max((process.rank for process in processes if process.rank is not None), default=-1)
+    stated_size = min(max(found.world_size for found in files), limits.PROCESSES)
+    sightings = [sighting for found in files for sighting in found.nccl]
+    nccl_groups.add_recordings(sightings, by_old_id, max(stated_size, highest + 1))
+    nccl_groups.add_silent_ranks(processes)
+    if sightings and stated_size <= highest and not any(each.group_size for each in sightings):
+        evidence.missing.append(f"the number of ranks: one above {highest} that logged nothing can't be seen")
+
+    findings = [finding for found in files for finding in found.findings.values()]
+    for process in processes:
+        if process.id not in recorded:
+            process.world_size = process.world_size or (stated_size if stated_size > highest else 0) or None
+            _name_targets(process, by_old_id)
+        findings += _set_errors_aside(process)
+    evidence.processes = sorted(processes, key=lambda process: (process.rank is None, process.rank or 0))
+    for found in files:
+        for gpu in found.gpus:
+            join_gpu(evidence.gpus, gpu)
+        evidence.missing += found.problems
+        evidence.known_stalled |= found.known_stalled
+        if found.pending is not None:
+            evidence.pending = max(evidence.pending or 0, found.pending)
+    evidence.findings += list(dict.fromkeys(map(redact, findings)))[: limits.FINDINGS_KEPT]
+
+
+def _name_targets(process: Process, by_old_id: dict[str, Process]) -> None:
+    def final(op: Op) -> tuple[int | str, ...]:
+        return tuple(
+            by_old_id[each].id if isinstance(each, str) and each in by_old_id else each for each in op.on
+        )
+
+    for wait in process.recording.waits if process.recording else ():
+        wait.op.on = final(wait.op)
+
+
+def _set_errors_aside(process: Process) -> list[str]:
+    """A traceback shows the past, so it stands for a process's place only where no dump does."""
+    errors = [dump for dump in process.dumps if dump.source in _AFTER_THE_FACT]
+    dumps = [dump for dump in process.dumps if dump.source not in _AFTER_THE_FACT]
+    if not errors:
+        return []
+    last = next((dump for dump in reversed(errors) if dump.stacks), errors[-1])
+    last.error = redact(last.error or errors[-1].error)
+    process.dumps = dumps or [last]
+    who = process.name if process.rank is None else f"Rank {process.rank}"
+    return [f"{who} raised {shorten(last.error)}"] if dumps and last.stacks and last.error else []

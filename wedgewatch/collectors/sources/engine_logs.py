@@ -1,0 +1,117 @@
+"""What vLLM and SGLang say in their logs and metrics."""
+
+import re
+
+from wedgewatch.collectors.sources.base import Found, LineSource
+from wedgewatch.collectors.sources.prefixes import Line, Speaker
+from wedgewatch.evidence.process import Status
+
+_VLLM_LOAD = re.compile(
+    r"prompt throughput: (?P<prompt>[\d.]+) tokens/s, "
+    r"Avg generation throughput: (?P<output>[\d.]+) tokens/s, "
+    r"Running: (?P<running>\d{1,9}) reqs,.{0,40}? (?:Waiting|Pending): (?P<waiting>\d{1,9})"
+)
+_RANK = re.compile(r"world_size=(\d{1,6}) rank=(\d{1,6}) local_rank")
+_OWN_DUMP = re.compile(r"Pyspy dump for PID (\d{1,9})")  # older titles lack the position
+_DIED = re.compile(
+    r"Worker proc VllmWorker-(\d{1,6}) died unexpectedly|Rank (\d{1,6}) scheduler is dead"
+    r"|Subprocess \S+ \(pid=(?P<pid>\d{1,9})\) crashed with exit code -(?:9|11|7)\b"
+)
+# The cue, what it says, and whether it shows that work was stuck. A long compile also gives the last.
+_STALLS = (
+    ("watchdog timeout (", "SGLang's watchdog saw a batch make no progress.", True),
+    ("Watchdog timeout (", "SGLang's watchdog saw a batch make no progress.", True),
+    ("TimeoutError: RPC call to", "vLLM's engine timed out while it waited for its workers.", True),
+    ("Engine iteration timed out", "vLLM's engine timed out in a step.", True),
+    ("Health check failed. Server couldn", "SGLang's health check got no answer from its ranks.", False),
+    ("No available shared memory broadcast", "vLLM waited a minute or more for a worker's queue.", False),
+)
+_METRIC = re.compile(r"(vllm|sglang)[:_](\w+)(\{.*\})? ([\d.e+]{1,24})(?: \d+)?$")
+_GAUGES = {
+    "num_requests_running": "running",
+    "num_running_reqs": "running",
+    "num_requests_waiting": "waiting",
+    "num_queue_reqs": "waiting",
+}
+
+
+class EngineLog(LineSource):
+    cues = (
+        "local_rank=",
+        "Init torch distributed",
+        "died unexpectedly",
+        "scheduler is dead",
+        "crashed with exit",
+    )
+    latest_cues = ("generation throughput", "Decode batch", "Prefill batch", *(cue for cue, _, _ in _STALLS))
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.stalls: dict[str, bool] = {}
+
+    def read(self, line: Line) -> bool:
+        text = line.text[:2000]
+        if line.speaker.pid and line.speaker.position:
+            self.found.process(line.speaker, maybe=True)  # tells which rank a pid is
+        elif line.speaker.position and (dumped := _OWN_DUMP.match(text)):
+            self.found.process(line.speaker._replace(pid=int(dumped[1])), maybe=True)
+        if "generation throughput" in text and (load := _VLLM_LOAD.search(text)):
+            running, waiting = int(load["running"]), int(load["waiting"])
+            self.found.note(
+                "load",
+                f"vLLM last logged {running} running and {waiting} waiting, at {load['output']} tokens/s.",
+            )
+            if (load["prompt"] + load["output"]).strip("0."):
+                self.stalls.clear()
+        elif text.startswith(("Decode batch", "Prefill batch")):
+            self.stalls.clear()
+        elif "local_rank=" in text and (rank := _RANK.search(text)):
+            self.found.world_size = int(rank[1])
+            if line.speaker.pid:
+                self.found.process(line.speaker._replace(rank=int(rank[2])), maybe=True)
+        elif ("died" in text or "dead" in text or "crashed" in text) and (died := _DIED.search(text)):
+            # These number the workers of one host.
+            who = (
+                Speaker(pid=int(died["pid"])) if died["pid"] else Speaker(guesses=(int(died[1] or died[2]),))
+            )
+            self.found.process(who._replace(host=line.speaker.host)).status = Status("gone")
+        elif stalls := {finding: stuck for cue, finding, stuck in _STALLS if cue in text}:
+            self.stalls.update(stalls)
+        else:
+            return False
+        self.found.recognise("engine log")
+        return False
+
+    def finish(self) -> None:
+        # Only a stall after the last sign of progress still stands.
+        for finding, stuck in self.stalls.items():
+            self.found.note(finding, finding)
+            self.found.known_stalled |= stuck
+
+
+class EngineMetrics(LineSource):
+    cues = ("num_requests_", "num_running_reqs", "num_queue_reqs")
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.gauges: dict[str, dict[str, int]] = {"running": {}, "waiting": {}}
+
+    def read(self, line: Line) -> bool:
+        metric = _METRIC.match(line.text[:2000])
+        if metric and metric[2] in _GAUGES:
+            series = self.gauges[_GAUGES[metric[2]]]
+            count = metric[4].partition(".")[0]
+            if count.isdecimal() and len(series) < 10_000:
+                series[metric[3] or ""] = int(count)
+                self.found.recognise("engine metrics")
+        return False
+
+    def finish(self) -> None:
+        if any(self.gauges.values()):
+            # Each stage of a pipeline counts the same requests.
+            running, waiting = (max(series.values(), default=0) for series in self.gauges.values())
+            self.found.pending = running + waiting
+            self.found.note(
+                "metrics",
+                f"The metrics show {running} running and {waiting} waiting; they freeze in a wedge.",
+            )

@@ -1,0 +1,146 @@
+"""Turn the watchdog lines of all ranks into groups, counts and open waits.
+
+A line gives a rank's place in one group but not the group's members, so this waits for all files.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from wedgewatch.collectors.sources import limits
+from wedgewatch.evidence.history import Group, Op, Recording, Wait
+from wedgewatch.evidence.process import Process
+
+_DEFAULT = "0"
+_POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
+_NAMES = {
+    "ALLREDUCE": "all_reduce",
+    "ALLGATHER": "all_gather",
+    "_ALLGATHER_BASE": "all_gather_into_tensor",
+    "_REDUCE_SCATTER_BASE": "reduce_scatter_tensor",
+    "ALLTOALL": "all_to_all",
+    "ALLTOALL_BASE": "all_to_all_single",
+}
+_UNEVEN = ("ALLTOALL", "ALLTOALL_BASE", "GATHER", "SCATTER", "ALLGATHER", "REDUCE_SCATTER")
+
+
+@dataclass
+class Sighting:
+    """One rank in one group. It has an op if the rank timed out there, and not only gave its counts."""
+
+    process_id: str
+    local: int  # its rank within the group
+    group_id: str = ""  # a number that only this rank uses
+    guid: str = ""  # the group's name on all ranks, which older versions don't print
+    label: str = ""
+    seq: int = 0
+    op: str = ""
+    numel: int | None = None
+    group_size: int = 0  # where the op's sizes tell it
+    waited: float = 0.0
+    site: str = ""
+    enqueued: int | None = None
+    completed: int | None = None
+
+
+def add_recordings(sightings: list[Sighting], processes: dict[str, Process], world_size: int) -> None:
+    """`processes` maps provisional ids to the merged processes."""
+    ranked = [(rank, each) for each in sightings if (rank := processes[each.process_id].rank) is not None]
+    for name, seen in _by_group(ranked).items():
+        members = _members(seen, world_size if name == _DEFAULT else 0)
+        # Ops behind the first that hangs time out too.
+        first: dict[int, Sighting] = {}
+        for rank, sighting in sorted(seen, key=lambda pair: (not pair[1].op, pair[1].seq)):
+            first.setdefault(rank, sighting)
+        for rank, sighting in first.items():
+            process = processes[sighting.process_id]
+            process.recording = process.recording or Recording(source="log")
+            if process.recording.source == "log":
+                _record(process.recording, sighting, name, members, rank)
+
+
+def add_silent_ranks(processes: list[Process]) -> None:
+    """A rank that never reaches a collective logs no timeout, so it shows only as a gap.
+
+    Many gaps are more likely to mean that lines are missing, and those ranks stay unseen.
+    """
+    logged = [p.recording for p in processes if p.recording and p.recording.source == "log"]
+    by_rank = {process.rank: process for process in processes}
+    spoke: dict[str, list[Group]] = defaultdict(list)
+    for recording in logged:
+        for group in recording.groups:
+            spoke[group.name].append(group)
+    heard = {rank for rank, process in by_rank.items() if process.recording}
+    for name, groups in spoke.items():
+        silent = [rank for rank in groups[0].members if rank not in heard]
+        stuck = [group.entered for group in groups if group.entered > group.finished]
+        if not stuck or 2 * len(silent) > len(groups):
+            continue
+        for rank in silent:
+            if rank not in by_rank:
+                by_rank[rank] = Process(f"rank{rank}", rank, f"rank {rank}")
+                processes.append(by_rank[rank])
+            recording = by_rank[rank].recording = by_rank[rank].recording or Recording(source="silence")
+            reached = min(stuck) - 1
+            recording.groups.append(Group(name, groups[0].members, entered=reached, finished=reached))
+
+
+def _by_group(ranked: list[tuple[int, Sighting]]) -> dict[str, list[tuple[int, Sighting]]]:
+    named = defaultdict(list)
+    # Where a paste has lost some of the lines that name the group, the rest speak for them.
+    names = {
+        (rank - each.local, each.seq): each.guid or each.group_id for rank, each in ranked if each.group_id
+    }
+    for rank, each in ranked:
+        name = each.guid or each.group_id or names.get((rank - each.local, each.seq))
+        named[name or (_DEFAULT if rank == each.local else "unnamed")].append((rank, each))
+    groups: dict[str, list[tuple[int, Sighting]]] = defaultdict(list)
+    for name, seen in named.items():
+        # Two ranks in one place show that sibling groups share this name.
+        shared = len({(each.local, rank) for rank, each in seen}) > len({each.local for _, each in seen})
+        stride = _stride(seen) if shared else 0
+        for rank, each in seen:
+            groups[f"{name} (from rank {rank - each.local * stride})" if shared else name].append(
+                (rank, each)
+            )
+    return groups
+
+
+def _stride(seen: list[tuple[int, Sighting]]) -> int:
+    """The distance between members that explains the ranks with the fewest groups."""
+    fitting = [n for n in range(1, 257) if all(rank >= each.local * n for rank, each in seen)]
+    return min(fitting or [1], key=lambda n: len({rank - each.local * n for rank, each in seen}))
+
+
+def _members(seen: list[tuple[int, Sighting]], world_size: int) -> tuple[int, ...]:
+    """Fills the gaps between the ranks that spoke, where those are evenly spaced."""
+    ranks = {each.local: rank for rank, each in seen}
+    low, high = min(ranks), max(ranks)
+    stride = (ranks[high] - ranks[low]) // (high - low) if high > low else int(ranks[low] == low)
+    start = ranks[low] - low * stride
+    even = stride > 0 and start >= 0 and all(rank == start + local * stride for local, rank in ranks.items())
+    sizes = [each.group_size for _, each in seen] + [world_size if (start, stride) == (0, 1) else 0]
+    size = max(high + 1, 2, *sizes)  # nobody times out alone
+    if not even or size > limits.PROCESSES:
+        return tuple(sorted(ranks.values())) if len(ranks) > 1 else ()
+    return tuple(range(start, start + size * stride, stride))
+
+
+def _record(recording: Recording, sighting: Sighting, name: str, members: tuple[int, ...], rank: int) -> None:
+    group = Group(name, members, label=sighting.label, backend="nccl")
+    recording.groups.append(group)
+    if sighting.op in _POINT_TO_POINT:
+        # These are counted apart from collectives, and the line doesn't name the peer.
+        others = tuple(member for member in members if member != rank)
+        op = Op(sighting.op.lower(), "waiting", name, any_of=others, state="open", site=sighting.site)
+    elif sighting.op:
+        group.entered, group.completed = sighting.seq, sighting.seq - 1
+        group.finished = sighting.seq - 1
+        op = Op(_NAMES.get(sighting.op, sighting.op.lower()), "collective", name, sighting.seq, state="open")
+        op.numel, op.uneven, op.site = sighting.numel, sighting.op in _UNEVEN, sighting.site
+        recording.ops.append(op)
+    else:
+        group.entered, group.completed = sighting.enqueued or 0, sighting.completed or 0
+        group.finished = group.completed
+        return
+    recording.seen_at = max(recording.seen_at, sighting.waited)
+    recording.waits.append(Wait(op, 0.0, sighting.site, thread=len(recording.waits), inferred=True))

@@ -1,0 +1,120 @@
+"""Take off what launchers, loggers and pastes put before a line, and learn from it who spoke."""
+
+import re
+from typing import NamedTuple
+
+import msgspec
+
+Position = tuple[tuple[str, int], ...]
+
+
+class Speaker(NamedTuple):
+    rank: int | None = None  # global
+    pid: int | None = None
+    host: str = ""
+    name: str = ""
+    position: Position = ()
+    stream: str = ""  # the labels that every line of this process carries
+    guesses: tuple[int, ...] = ()  # ranks that it may be, best first
+
+
+class Line(NamedTuple):
+    text: str  # with no prefix, and no space at either end
+    speaker: Speaker
+    number: int  # counts the lines that sources are shown, not those of the file
+
+
+COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_AXIS = re.compile(r"(?<![A-Za-z])(DP|PP|PCP|TP)(\d{1,5})(?!\d)")
+_TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
+_DATE_TIME = rf"(?:\d{{4}}-)?\d\d-\d\d[T ]{_TIME}"
+_PREFIX = re.compile(
+    r"\s*(?:"
+    + "|".join(
+        (
+            r"\[rank(?P<rank>\d{1,7})\]:?",
+            r"\[(?P<local>[a-z_]{1,30}\d{1,5})\]:",  # torchrun's role and local rank
+            r"\((?P<name>[^()=]{1,80}?) ?pid=(?P<pid>\d{1,9})(?:, ip=(?P<ip>[\w.:]{1,45}))?\)",  # Ray, vLLM
+            r"\[pod/(?P<pod>[\w.-]{1,253})/[\w.-]{1,63}\]",
+            r"\[\d{1,9},(?P<mpi>\d{1,7})\]<std(?:out|err)>:",
+            rf"(?:[A-Z][a-z]{{2}} [ \d]\d {_TIME}|{_DATE_TIME}) (?P<host>[\w.-]{{1,253}}) "
+            r"(?P<unit>kernel|[\w.@:-]{1,80}\[\d{1,9}\]):",  # journald, syslog
+            rf"\[{_DATE_TIME}(?P<tags>(?: [A-Z_]{{2,12}}\d{{1,9}}){{0,9}})\]",  # SGLang
+            rf"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) {_DATE_TIME} \[?[\w./-]{{1,120}}:\d{{1,6}}\]",  # vLLM
+            rf"{_DATE_TIME}(?: std(?:out|err) [FP])?(?=\s|$)(?! ?[,;])",  # containers
+            r"(?P<task>\d{1,7}):(?=\s|$)",  # srun --label
+            r"(?P<service>[A-Za-z][\w.-]{0,80}) +\|(?= |$)",  # compose
+            r">|\ufeff",  # a quote, or the mark of a file that was joined on
+            r"\[\d{1,2}(?:;\d{1,3}){0,4}m",  # a colour that has lost its escape
+        )
+    )
+    + ")"
+)
+_RANK_AFTER_NOISE = re.compile(r"\[rank\d{1,7}\]:")
+_REPEATED = re.compile(r"\[repeated \d+x across cluster\].*")
+NOBODY = Speaker()
+
+
+class _Wrapped(msgspec.Struct):
+    """A line of Docker's or journald's JSON log."""
+
+    log: str | None = None
+    MESSAGE: str | None = None
+
+
+def position_in(text: str) -> Position:
+    return tuple(sorted({axis.lower(): int(index) for axis, index in _AXIS.findall(text)}.items()))
+
+
+def unwrap(raw: str) -> list[str]:
+    if raw.startswith("{") and ('"log"' in raw or '"MESSAGE"' in raw):
+        try:
+            wrapped = msgspec.json.decode(raw, type=_Wrapped)
+        except (msgspec.DecodeError, RecursionError):
+            return [raw]
+        if (text := wrapped.log or wrapped.MESSAGE) is not None:
+            return COLOUR.sub("", text).splitlines()
+    return [raw]
+
+
+def split_prefixes(raw: str) -> tuple[str, Speaker]:
+    speaker, start = _read_prefixes(raw, 0, NOBODY)
+    # A progress bar has no line end, so the next message lands behind it.
+    if speaker.rank is None and (late := _RANK_AFTER_NOISE.search(raw, start, start + 2000)):
+        speaker, start = _read_prefixes(raw, late.start(), speaker)
+    text = raw[start:].replace("\xa0", " ")
+    if "[repeated " in text:
+        text = _REPEATED.sub("", text)
+    return text.strip(), speaker
+
+
+def _read_prefixes(raw: str, start: int, speaker: Speaker) -> tuple[Speaker, int]:
+    for _ in range(12):
+        found = _PREFIX.match(raw, start)
+        if not found:
+            break
+        start = found.end()
+        if found.lastgroup:
+            speaker = _learn(speaker, found)
+    return speaker, start
+
+
+def _learn(speaker: Speaker, found: re.Match[str]) -> Speaker:
+    if found["tags"] is not None:
+        # Only the first line of a message has these, so they don't mark its stream.
+        pid = re.search(r"PID(\d+)", found["tags"])
+        return speaker._replace(position=position_in(found["tags"]), pid=int(pid[1]) if pid else speaker.pid)
+    label = found["unit"] and f"{found['host']} {found['unit']}"
+    speaker = speaker._replace(stream=f"{speaker.stream} {label or found[0].strip()}".lstrip())
+    if found["rank"]:
+        return speaker._replace(rank=int(found["rank"]))
+    if found["local"]:
+        # Where torchrun runs under srun, a task is a node.
+        return speaker._replace(name=found["local"], guesses=())
+    if found["pid"]:
+        name = found["name"]
+        host = found["ip"] or speaker.host
+        return speaker._replace(pid=int(found["pid"]), name=name, host=host, position=position_in(name))
+    if task := found["task"] or found["mpi"]:
+        return speaker._replace(guesses=(int(task),))
+    return speaker._replace(host=found["pod"] or found["host"] or found["service"])

@@ -1,0 +1,163 @@
+"""py-spy's text dumps, whole or as pasted, and its errors."""
+
+import re
+from dataclasses import dataclass, field
+
+from wedgewatch.collectors.pyspy_formats import parse_label, says_stopped
+from wedgewatch.collectors.sources import limits
+from wedgewatch.collectors.sources.base import Found, LineSource
+from wedgewatch.collectors.sources.prefixes import Line, Speaker
+from wedgewatch.collectors.sources.titles import from_title, guesses_of, rank_in_heading
+from wedgewatch.evidence.stacks import Frame, Stack, StackDump
+
+_PROCESS = re.compile(r"(Parent )?Process (\d{1,9}): ?(.*)")
+_THREAD = re.compile(
+    r'Thread(?: (0x[0-9A-Fa-f]+|\d{1,20}))? ?\((active|idle)(\+gil)?\)(?:: ["“]?(.*?)["”]?)?$'
+)
+_PID_IN_ERROR = re.compile(r"Pid\((\d{1,9})\)")
+_PYTHON_FRAME = re.compile(r"[\w.<>]+ \(\S+\.py:\d+\)$")
+_LIBRARY = re.compile(r"[\w./+-]+\.\w[\w.+-]*|python[\d.]*|\?")
+_STACK_GAP = 3  # this many lines that aren't frames end a stack
+_HEADING_REACH = 4
+
+
+@dataclass
+class _Dump:
+    subject: Speaker
+    titled: bool = False
+    parent_pid: int | None = None
+    stacks: list[Stack] = field(default_factory=list)
+    stopped: bool = False
+    gap: int = 0
+
+
+class PySpyText(LineSource):
+    cues = ("Python v", "(active", "(idle)", "waitpid result", "Permission Denied", re.compile(r"\.py:\d+\)"))
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.dumps: dict[str, _Dump] = {}
+        self.heading: tuple[int, tuple[int, ...]] = (0, ())  # a line such as "rank 3:", and its rank
+
+    def read(self, line: Line) -> bool:
+        text, stream = line.text, line.speaker.stream
+        if process := _PROCESS.match(text):
+            if not process[1]:
+                self._start(line, from_title(process[3], int(process[2]), line.speaker.host, self.found))
+                self.dumps[stream].titled = True
+            elif stream in self.dumps:
+                self.dumps[stream].parent_pid = int(process[2])
+        elif thread := _THREAD.match(text[:300]):
+            self._add_thread(line, thread)
+        elif says_stopped(text) and (pid := _PID_IN_ERROR.search(text)):
+            self._add_stopped(int(pid[1]), line.speaker.host)
+        elif text.startswith("Permission Denied: Try running again"):
+            self.found.complain("py-spy was denied ptrace: run it as root, or with SYS_PTRACE")
+        elif (frame := _parse_frame(text)) is None or not self._add_frame(line, frame):
+            if stream in self.dumps:
+                self.dumps[stream].gap += 1
+            if rank := rank_in_heading(text):
+                self.heading = line.number, rank
+            return False
+        return True
+
+    def finish(self) -> None:
+        for stream in list(self.dumps):
+            self._end(stream)
+
+    def _start(self, line: Line, subject: Speaker) -> _Dump:
+        self._end(line.speaker.stream)
+        heading = self.heading[1] if self._is_under_heading(line) else ()
+        self.heading = 0, ()
+        dump = _Dump(subject._replace(guesses=subject.guesses + heading + guesses_of(line.speaker)))
+        self.dumps[line.speaker.stream] = dump
+        return dump
+
+    def _is_under_heading(self, line: Line) -> bool:
+        return bool(self.heading[1]) and line.number - self.heading[0] <= _HEADING_REACH
+
+    def _add_thread(self, line: Line, thread: re.Match[str]) -> None:
+        thread_id, name = thread[1] or "", thread[4] or ""
+        tid = int(thread_id) if thread_id.isdecimal() and len(thread_id) < 10 else None
+        stack = Stack(
+            [], name, thread_id, tid, active=thread[2] == "active", owns_gil=bool(thread[3]) or None
+        )
+        dump = self.dumps.get(line.speaker.stream)
+        apart = dump and dump.stacks and self._is_under_heading(line) and not dump.titled
+        if dump is None or apart or dump.stopped or any(_excludes(stack, other) for other in dump.stacks):
+            # People fold processes that are at one place into several Thread lines above one stack.
+            if dump and dump.stacks and not dump.stacks[-1].frames:
+                stack.frames = dump.stacks[-1].frames
+            dump = self._start(line, Speaker(host=line.speaker.host))
+        if len(dump.stacks) < limits.THREADS_KEPT:
+            dump.stacks.append(stack)
+        dump.gap = 0
+
+    def _add_frame(self, line: Line, frame: Frame) -> bool:
+        dump = self.dumps.get(line.speaker.stream)
+        is_python = bool(_PYTHON_FRAME.match(line.text))
+        under_heading = self._is_under_heading(line)
+        ended = dump is not None and dump.stacks and dump.stacks[-1].frames and _is_whole(dump.stacks[-1])
+        if dump is None or (is_python and dump.gap and ended and (under_heading or dump.gap >= _STACK_GAP)):
+            if not is_python:
+                return False
+            dump = self._start(line, Speaker(host=line.speaker.host))
+        elif not is_python and (dump.gap >= _STACK_GAP or not dump.stacks):
+            return False
+        if not dump.stacks:
+            dump.stacks.append(Stack([]))
+        if len(dump.stacks[-1].frames) < limits.FRAMES_KEPT:
+            dump.stacks[-1].frames.append(frame)
+        dump.gap = 0
+        return True
+
+    def _add_stopped(self, pid: int, host: str) -> None:
+        # The error goes to another stream than the title, and srun's label can't be told from its "1:".
+        titled = [dump for dump in self.dumps.values() if dump.subject.pid == pid and not dump.stacks]
+        if titled:
+            titled[-1].stopped = True
+        else:
+            self.found.add_dump(Speaker(pid=pid, host=host), StackDump("py-spy", found_stopped=True))
+        self.found.recognise("py-spy dump")
+
+    def _end(self, stream: str) -> None:
+        dump = self.dumps.pop(stream, None)
+        if dump is None:
+            return
+        subject = dump.subject if dump.titled else self._name_by_thread(dump)
+        if subject is None:
+            return
+        if not dump.stacks and not dump.stopped:
+            self.found.process(subject, maybe=True)
+            return
+        process = self.found.add_dump(subject, StackDump("py-spy", dump.stacks, found_stopped=dump.stopped))
+        process.parent_pid = dump.parent_pid
+        self.found.recognise("py-spy dump")
+
+    def _name_by_thread(self, dump: _Dump) -> Speaker | None:
+        main = next((stack for stack in dump.stacks if stack.thread_name == "MainThread"), dump.stacks[0])
+        if main.active is None and len(main.frames) < 2:
+            return None  # a lone line that looks like a frame
+        pid = main.tid if main.thread_name == "MainThread" else None
+        unnamed = "" if main.thread_id else f"stack {len(self.found.processes)}"
+        return dump.subject._replace(pid=pid, name=main.thread_id, stream=unnamed)
+
+
+def _parse_frame(text: str) -> Frame | None:
+    frame = parse_label(text)
+    if frame is None or not (frame.line or _LIBRARY.fullmatch(frame.file)):
+        return None
+    if not frame.native and " " in frame.function:
+        return None
+    return frame
+
+
+def _excludes(stack: Stack, other: Stack) -> bool:
+    """One dump has one main thread, and no thread twice."""
+    same_id = bool(stack.thread_id) and stack.thread_id == other.thread_id
+    return same_id or stack.thread_name == other.thread_name == "MainThread"
+
+
+def _is_whole(stack: Stack) -> bool:
+    """A stack with no Thread line can end anywhere. Others may go on after lines of a log."""
+    return stack.active is None or stack.frames[-1].function.endswith(("<module>", "_bootstrap", "_as_main"))

@@ -1,0 +1,53 @@
+"""Every source. Each knows its input by content, never by a file's name."""
+
+from typing import IO
+
+from wedgewatch.collectors.sources.base import FileSource, Found, JsonSource, LineSource
+from wedgewatch.collectors.sources.engine_logs import EngineLog, EngineMetrics
+from wedgewatch.collectors.sources.json_values import JsonValues
+from wedgewatch.collectors.sources.kernel_log import KernelLog
+from wedgewatch.collectors.sources.nccl_watchdog import NcclWatchdog
+from wedgewatch.collectors.sources.ps import Ps
+from wedgewatch.collectors.sources.pyspy_data import JSON_DUMP, SPEEDSCOPE, PySpyRaw
+from wedgewatch.collectors.sources.pyspy_text import PySpyText
+from wedgewatch.collectors.sources.python_stacks import Faulthandler, Tracebacks
+from wedgewatch.collectors.sources.ras import RAS_JSON, RasText
+from wedgewatch.collectors.sources.smi_csv import SmiCsv
+from wedgewatch.collectors.sources.smi_query import SmiQuery, SmiXml
+from wedgewatch.collectors.sources.smi_table import SmiDmon, SmiTable
+from wedgewatch.collectors.sources.text import read_text
+from wedgewatch.collectors.sources.torch_errors import GlooErrors, TorchrunFailure
+
+# The first that recognises a file's first bytes takes all of it. Any other file is read as text.
+FILE_SOURCES: tuple[FileSource, ...] = ()
+
+JSON_SOURCES: tuple[JsonSource, ...] = (JSON_DUMP, SPEEDSCOPE, RAS_JSON)
+
+LINE_SOURCES: tuple[type[LineSource], ...] = (
+    PySpyText,
+    PySpyRaw,
+    Faulthandler,
+    Tracebacks,
+    NcclWatchdog,
+    GlooErrors,
+    TorchrunFailure,
+    RasText,
+    EngineLog,
+    EngineMetrics,
+    SmiTable,
+    SmiDmon,
+    SmiQuery,
+    SmiXml,
+    SmiCsv,
+    Ps,
+    KernelLog,
+)
+
+
+def read_file(stream: IO[bytes], head: bytes, found: Found) -> None:
+    for source in FILE_SOURCES:
+        if source.recognises(head):
+            source.read(stream, found)
+            return
+    sources = [JsonValues(found, JSON_SOURCES), *(source(found) for source in LINE_SOURCES)]
+    read_text(stream, head, sources, found)

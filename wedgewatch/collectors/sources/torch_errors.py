@@ -1,0 +1,103 @@
+"""Error lines of gloo, torch's store and torchrun."""
+
+import re
+
+from wedgewatch.collectors.sources.base import Found, LineSource, shorten
+from wedgewatch.collectors.sources.prefixes import Line, Speaker
+from wedgewatch.evidence.history import Op, Recording, Wait
+from wedgewatch.evidence.process import Status
+from wedgewatch.evidence.stacks import StackDump
+
+_TIMED_OUT = re.compile(
+    r"Timed out waiting \d+ms for (?:send|recv) operation|wait timeout after \d+ms, keys"
+    r"|Timed out after \d+ seconds waiting for clients\. \d+/(?P<world>\d{1,6}) clients"
+)
+_LOST_PEER = re.compile(r"Connection (?:closed|reset) by peer|Read error \[")
+_BARRIER = re.compile(
+    r"\[Rank (\d{1,6})\]: Ranks? ((?:\d{1,6},? )+)failed to pass monitoredBarrier in (\d{1,12}) ms"
+)
+_WRONG_SIZE = re.compile(r"op\.preamble\.length <= op\.nbytes\. (\d+) vs (\d+)")
+_PEERS = re.compile(r"\[Gloo\] Rank \d+ is connected to (\d{1,6}) peer ranks")
+_RANKS = re.compile(r"NCCL INFO .{0,60}?comm 0x\w+ rank \d+ n[rR]anks (\d{1,6}) ")
+_FAILED_RANK = re.compile(r"rank +: (\d{1,7}) \(local_rank")
+_EXIT_CODE = re.compile(r"exitcode +: (-?\d{1,3}) \(pid: (\d{1,9})\)")
+# Not SIGABRT, which ends a rank whose watchdog timed out, nor SIGTERM, which torchrun sends.
+_KILLERS = {-9: "SIGKILL", -11: "SIGSEGV", -7: "SIGBUS", -4: "SIGILL", -8: "SIGFPE"}
+
+
+class GlooErrors(LineSource):
+    cues = (
+        "Timed out ",
+        "wait timeout after",
+        "by peer",
+        "monitoredBarrier",
+        "op.preamble",
+        "peer ranks",
+        "anks ",
+    )
+
+    def read(self, line: Line) -> bool:
+        text = line.text[:2000]
+        if "anks " in text and (size := _PEERS.search(text) or _RANKS.search(text)):
+            self.found.world_size = max(self.found.world_size, int(size[1]) + (size.re is _PEERS))
+        elif "monitoredBarrier" in text and (barrier := _BARRIER.search(text)):
+            self._add_barrier(line, barrier)
+        elif "op.preamble" in text and (sizes := _WRONG_SIZE.search(text)):
+            self._add_error(line, sizes)
+            self.found.note("size", f"gloo received {sizes[1]} bytes where {sizes[2]} were expected.")
+        elif ("imed out" in text or "timeout" in text) and (timeout := _TIMED_OUT.search(text)):
+            self._add_error(line, timeout)
+            self.found.known_stalled = True
+            self.found.world_size = max(self.found.world_size, int(timeout["world"] or 0))
+        elif "gloo" in text and (lost := _LOST_PEER.search(text)):
+            self._add_error(line, lost)
+        return False
+
+    def _add_error(self, line: Line, error: re.Match[str]) -> None:
+        dump = StackDump("log", error=shorten(error.string[error.start() :]))
+        speaker = line.speaker
+        named = speaker.rank is not None or speaker.pid or speaker.name or speaker.position or speaker.guesses
+        self.found.add_dump(speaker, dump, maybe=not named)
+        self.found.note(error[0][:12], f"A rank's log says: {dump.error}")
+        self.found.recognise("gloo errors")
+
+    def _add_barrier(self, line: Line, barrier: re.Match[str]) -> None:
+        reporter, seconds = int(barrier[1]), int(barrier[3]) / 1000
+        absent = tuple(map(int, re.findall(r"\d+", barrier[2])))
+        # The message numbers ranks within the group, which are global only where its reporter's is.
+        if line.speaker.rank in (None, reporter):
+            op = Op("monitored_barrier", "waiting", state="open", on=absent)
+            process = self.found.process(line.speaker._replace(rank=reporter))
+            process.recording = Recording("log", seen_at=seconds, waits=[Wait(op, 0.0, inferred=True)])
+            for rank in absent:
+                self.found.process(Speaker(rank=rank)).recording = Recording("log")
+        self.found.known_stalled = True
+        self.found.recognise("gloo errors")
+
+
+class TorchrunFailure(LineSource):
+    """The launcher's last words name the first rank that it saw fail."""
+
+    cues = ("Root Cause (first observed failure)",)
+
+    def __init__(self, found: Found) -> None:
+        super().__init__(found)
+        self.ranks: dict[str, int | None] = {}
+
+    def read(self, line: Line) -> bool:
+        text, stream = line.text, line.speaker.stream
+        if text.startswith(self.cues):
+            self.ranks[stream] = None
+            return True
+        if stream not in self.ranks:
+            return False
+        if failed := _FAILED_RANK.match(text):
+            self.ranks[stream] = int(failed[1])
+        elif (ended := _EXIT_CODE.match(text)) and (rank := self.ranks.pop(stream)) is not None:
+            code = int(ended[1])
+            self.found.note(f"exit {rank}", f"torchrun first saw rank {rank} fail, with exit code {code}.")
+            process = self.found.process(Speaker(rank=rank, pid=int(ended[2]), host=line.speaker.host))
+            if code in _KILLERS:
+                process.status = Status("gone", exit_signal=_KILLERS[code])
+            self.found.recognise("torchrun failure")
+        return False
