@@ -195,3 +195,32 @@ def test_an_old_sglang_dump_takes_its_rank_from_the_line_above(tmp_path):
 def test_a_log_line_that_mentions_a_rank_is_no_heading(tmp_path):
     (process,) = read(tmp_path, "rank 3 loaded its weights\n" + py_spy(7, COMPUTE)).processes
     assert process.rank is None
+
+
+def test_a_rank_that_times_out_alone_in_another_group_is_a_waiter(tmp_path):
+    text = "".join(nccl_timeout(rank, 7) for rank in (0, 1, 4, 5))
+    text += nccl_timeout(2, 40, group="ID 2 PG GUID 5(tp)", local=0)
+    assert answer(tmp_path, text) == ("straggler", [3])
+
+
+def test_a_group_has_the_size_of_its_siblings(tmp_path):
+    groups = [f"ID 2 PG GUID {5 + rank // 4}(tp)" for rank in range(7)]
+    text = "".join(nccl_timeout(rank, 7, group=group, local=rank % 4) for rank, group in enumerate(groups))
+    assert answer(tmp_path, text) == ("straggler", [7])
+
+
+def test_a_mismatch_stands_even_if_a_rank_logged_nothing(tmp_path):
+    text = "".join(nccl_timeout(rank, 7, "ALLGATHER", 32 if rank == 3 else 64) for rank in (0, 2, 3))
+    assert answer(tmp_path, text) == ("deadlock", [3])
+
+
+def test_sends_and_receives_that_time_out_lead_to_the_silent_rank(tmp_path):
+    assert answer(tmp_path, "".join(nccl_timeout(rank, 7, "COALESCED") for rank in (0, 1, 3))) == (
+        "straggler",
+        [2],
+    )
+
+
+def test_ray_workers_without_a_rank_prefix_take_their_rank_in_the_group(tmp_path):
+    text = "".join(nccl_timeout(r, 7).replace(f"[rank{r}]:", f"(Worker pid={50 + r}) ") for r in (0, 1, 3))
+    assert answer(tmp_path, text) == ("straggler", [2])

@@ -9,8 +9,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from saved import ALL_REDUCE, LOADER, answer, nccl_timeout, py_spy, py_spy_stopped, read
+from saved import ALL_REDUCE, LOADER, answer, judge, nccl_timeout, py_spy, py_spy_stopped, read
 
+from wedgewatch.collectors import specimen
 from wedgewatch.collectors.intake import read_paths, take_in
 from wedgewatch.collectors.sources import limits
 from wedgewatch.evidence.base import InputError
@@ -165,3 +166,13 @@ def test_an_empty_folder_and_an_unknown_file_are_errors(tmp_path):
 def test_a_key_in_a_command_line_is_not_kept(tmp_path):
     (process,) = read(tmp_path, py_spy(10, ALL_REDUCE, "vllm serve m --api-key one two --port 1")).processes
     assert process.name == "vllm serve m --api-key <redacted> <redacted> --port 1"
+
+
+def test_a_specimen_is_read_from_an_archive_together_with_other_files(tmp_path):
+    processes = read(tmp_path / "dumps", py_spy(10, ALL_REDUCE) + py_spy(11, ALL_REDUCE))
+    folder = specimen.create(tmp_path / "specimens", processes)
+    files = {f"s/{path.relative_to(folder)}": path.read_bytes() for path in folder.rglob("*.json")}
+    verdict = judge(
+        tmp_path / "in", tarred({**files, "later": py_spy_stopped(11, "python train.py").encode()})
+    )
+    assert (verdict.cause, verdict.culprit_ids, len(verdict.processes)) == ("stopped", ["11"], 2)

@@ -148,7 +148,10 @@ def _outside_communication(scene: Scene) -> Ruling | None:
 
 
 def _cause(place: Place) -> str:
-    return place.doing if place.doing in ("compiling", "lock", "queue", "disk") else "stuck"
+    if place.doing in ("compiling", "lock", "queue", "disk"):
+        return place.doing
+    # Only a profile tells stuck from slow in a process that runs.
+    return "busy" if place.stack and place.stack.active and not place.profiled else "stuck"
 
 
 def _all_wait(scene: Scene) -> Ruling | None:

@@ -60,7 +60,7 @@ def _entries_of(found: Found) -> list[_Entry]:
     subjects = [
         (entry, ranks)
         for entry, ranks in zip(entries, guesses, strict=True)
-        if entry.process.rank is None and entry.process.parent_pid not in pids and _has_content(entry.process)
+        if entry.process.rank is None and entry.process.parent_pid not in pids and _has_content(entry)
     ]
     claims = Counter(rank for _, rank in {(_who(entry), rank) for entry, ranks in subjects for rank in ranks})
     for entry, ranks in subjects:
@@ -77,8 +77,10 @@ def _guesses(speaker: Speaker, process: Process, from_path: tuple[int, ...]) -> 
     return from_path + speaker.guesses if weak else speaker.guesses + from_path
 
 
-def _has_content(process: Process) -> bool:
-    return bool(process.dumps or process.profile or process.recording or not process.pid)
+def _has_content(entry: _Entry) -> bool:
+    """As opposed to a pid that ps lists or a log mentions."""
+    process = entry.process
+    return bool(process.dumps or not process.pid or (entry.certain and not process.status))
 
 
 def _who(entry: _Entry) -> Hashable:

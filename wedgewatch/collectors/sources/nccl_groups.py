@@ -20,7 +20,7 @@ _NAMES = {
     "ALLTOALL": "all_to_all",
     "ALLTOALL_BASE": "all_to_all_single",
 }
-_UNEVEN = ("ALLTOALL", "ALLTOALL_BASE", "GATHER", "SCATTER", "ALLGATHER", "REDUCE_SCATTER")
+_UNEVEN = ("ALLTOALL", "ALLTOALL_BASE", "SCATTER")
 
 
 @dataclass
@@ -45,8 +45,13 @@ class Sighting:
 def add_recordings(sightings: list[Sighting], processes: dict[str, Process], world_size: int) -> None:
     """`processes` maps provisional ids to the merged processes."""
     ranked = [(rank, each) for each in sightings if (rank := processes[each.process_id].rank) is not None]
+    # Sibling groups, such as those of tensor parallelism, share a label and a size.
+    sizes: dict[str, int] = {}
+    for _, each in ranked:
+        sizes[_family(each)] = max(sizes.get(_family(each), 0), each.local + 1, each.group_size)
     for name, seen in _by_group(ranked).items():
-        members = _members(seen, world_size if name == _DEFAULT else 0)
+        size = max(sizes[_family(each)] for _, each in seen)
+        members = _members(seen, max(size, world_size) if name == _DEFAULT else size)
         # Ops behind the first that hangs time out too.
         first: dict[int, Sighting] = {}
         for rank, sighting in sorted(seen, key=lambda pair: (not pair[1].op, pair[1].seq)):
@@ -58,30 +63,9 @@ def add_recordings(sightings: list[Sighting], processes: dict[str, Process], wor
                 _record(process.recording, sighting, name, members, rank)
 
 
-def add_silent_ranks(processes: list[Process]) -> None:
-    """A rank that never reaches a collective logs no timeout, so it shows only as a gap.
-
-    Many gaps are more likely to mean that lines are missing, and those ranks stay unseen.
-    """
-    logged = [p.recording for p in processes if p.recording and p.recording.source == "log"]
-    by_rank = {process.rank: process for process in processes}
-    spoke: dict[str, list[Group]] = defaultdict(list)
-    for recording in logged:
-        for group in recording.groups:
-            spoke[group.name].append(group)
-    heard = {rank for rank, process in by_rank.items() if process.recording}
-    for name, groups in spoke.items():
-        silent = [rank for rank in groups[0].members if rank not in heard]
-        stuck = [group.entered for group in groups if group.entered > group.finished]
-        if not stuck or 2 * len(silent) > len(groups):
-            continue
-        for rank in silent:
-            if rank not in by_rank:
-                by_rank[rank] = Process(f"rank{rank}", rank, f"rank {rank}")
-                processes.append(by_rank[rank])
-            recording = by_rank[rank].recording = by_rank[rank].recording or Recording(source="silence")
-            reached = min(stuck) - 1
-            recording.groups.append(Group(name, groups[0].members, entered=reached, finished=reached))
+def _family(sighting: Sighting) -> str:
+    labelled = sighting.label not in ("", "undefined")
+    return sighting.label if labelled else sighting.guid or sighting.group_id
 
 
 def _by_group(ranked: list[tuple[int, Sighting]]) -> dict[str, list[tuple[int, Sighting]]]:
@@ -99,9 +83,7 @@ def _by_group(ranked: list[tuple[int, Sighting]]) -> dict[str, list[tuple[int, S
         shared = len({(each.local, rank) for rank, each in seen}) > len({each.local for _, each in seen})
         stride = _stride(seen) if shared else 0
         for rank, each in seen:
-            groups[f"{name} (from rank {rank - each.local * stride})" if shared else name].append(
-                (rank, each)
-            )
+            groups[f"{name}@{rank - each.local * stride}" if shared else name].append((rank, each))
     return groups
 
 
@@ -111,15 +93,14 @@ def _stride(seen: list[tuple[int, Sighting]]) -> int:
     return min(fitting or [1], key=lambda n: len({rank - each.local * n for rank, each in seen}))
 
 
-def _members(seen: list[tuple[int, Sighting]], world_size: int) -> tuple[int, ...]:
+def _members(seen: list[tuple[int, Sighting]], size: int) -> tuple[int, ...]:
     """Fills the gaps between the ranks that spoke, where those are evenly spaced."""
     ranks = {each.local: rank for rank, each in seen}
     low, high = min(ranks), max(ranks)
     stride = (ranks[high] - ranks[low]) // (high - low) if high > low else int(ranks[low] == low)
     start = ranks[low] - low * stride
     even = stride > 0 and start >= 0 and all(rank == start + local * stride for local, rank in ranks.items())
-    sizes = [each.group_size for _, each in seen] + [world_size if (start, stride) == (0, 1) else 0]
-    size = max(high + 1, 2, *sizes)  # nobody times out alone
+    size = max(size, 2)  # nobody times out alone
     if not even or size > limits.PROCESSES:
         return tuple(sorted(ranks.values())) if len(ranks) > 1 else ()
     return tuple(range(start, start + size * stride, stride))
