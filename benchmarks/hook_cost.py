@@ -1,8 +1,8 @@
 """What the hooks add to an op, as a ratio of what torch's flight recorder adds, in one run.
 
 Three processes take turns: one bare, one with the flight recorder, and one with the hooks and no flight
-recorder. Each runs small gloo all_reduces from a stack 30 frames deep, and measures the CPU time of the
-calling thread. The figure is the median over the turns.
+recorder. Each runs small gloo all_reduces from a stack 30 frames deep, and measures the CPU time of all its
+threads. The figure is the median over the turns.
 """
 
 import argparse
@@ -32,10 +32,10 @@ def worker(variant: str, folder: str) -> None:
     def turn(depth: int) -> float:
         if depth > 1:
             return turn(depth - 1)
-        start = time.thread_time_ns()
+        start = time.process_time_ns()
         for _ in range(OPS_PER_TURN):
             dist.all_reduce(tensor)
-        return (time.thread_time_ns() - start) / OPS_PER_TURN / 1000
+        return (time.process_time_ns() - start) / OPS_PER_TURN / 1000
 
     for _ in sys.stdin:
         print(turn(DEPTH - 2), flush=True)

@@ -15,7 +15,7 @@ from wedgewatch.collectors import ring_records as decode
 from wedgewatch.collectors.ring_records import NS, Names
 from wedgewatch.collectors.ring_status import RingStatus, RingVitals
 from wedgewatch.evidence.base import InputError
-from wedgewatch.evidence.history import Channel, Group, Op, Recording
+from wedgewatch.evidence.history import TAG_BUCKETS, Channel, Group, Op, Recording
 from wedgewatch.evidence.process import Process
 from wedgewatch.evidence.stacks import StackDump
 from wedgewatch.recorder import layout
@@ -143,6 +143,8 @@ class RingFile:
         group_names = Names({serial: entry.name for serial, entry in status.groups.items()})
         rows = {row[0]: row for row in decode.records(history)}
         groups, channels = self._groups(counts, group_names, vitals)
+        ops = [decode.as_op(rows[number], names, group_names) for number in sorted(rows)]
+        _update_digests(groups, channels, ops, whole=tail is None)
         ended = words[layout.EXIT_AT]
         recording = Recording(
             stamp=status.stamp,
@@ -171,7 +173,7 @@ class RingFile:
             raised=status.raised or vitals.raised,
             waits=decode.waits(words, names, group_names, now),
             agreements=decode.agreements(agreed, names),
-            ops=[decode.as_op(rows[number], names, group_names) for number in sorted(rows)],
+            ops=ops,
         )
         return recording, vitals
 
@@ -221,6 +223,26 @@ class RingFile:
                 group = groups[serial]
                 group.entered, group.finished, group.digest, group.threads = row
         return list(groups.values()), channels
+
+
+def _update_digests(groups: list[Group], channels: list[Channel], ops: list[Op], whole: bool) -> None:
+    """A channel's own word is sure to be current only once its ops have left the history."""
+    latest = {
+        (
+            op.group,
+            op.kind,
+            op.seq,
+            None if op.kind == "collective" else (op.peer, op.tag % TAG_BUCKETS),
+        ): op.digest
+        for op in ops
+        if op.group and op.state != "rejected"
+    }
+    for group in groups:
+        group.digest = latest.get(
+            (group.name, "collective", group.entered, None), group.digest if whole else None
+        )
+    for c in channels:
+        c.digest = latest.get((c.group, c.kind, c.entered, (c.peer, c.tag)), c.digest if whole else None)
 
 
 def _in_group(op: Op, group: str) -> Op:

@@ -63,23 +63,24 @@ def as_op(row: Sequence[int], names: Names, groups: Names) -> Op:
     state: OpState = "open"
     end = None
     if failed >= posted:
-        state, end = "failed" if waited >= posted or not group else "rejected", failed * NS
+        state, end = "failed" if waited >= posted else "rejected", failed * NS
     elif ended >= posted:
         state, end = "enqueued" if flags & layout.DEVICE else "done", ended * NS
+        waited = max(waited, posted)  # a call that blocks where it posts doesn't stamp the wait apart
     kind: Any = layout.KINDS[flags & layout.KIND_MASK]
     on, any_of = ((), ()) if group else _targets(names[peer])
     return Op(
         names[name],
         kind,
         groups[group],
-        seq,
+        seq if group else 0,
         peer if group and peer >= 0 else None,
         tag,
         nbytes if dtype else None,
         names[dtype],
         names[site],
         lane,
-        "failed" if kind == "setup" and state == "rejected" else state,
+        state,
         posted * NS,
         waited * NS if waited >= posted else None,
         end,
@@ -123,7 +124,7 @@ def waits(words: "memoryview[int]", names: Names, groups: Names, now: float) -> 
                 if since < posted or (slot == layout.POLL_SLOT and now - polled_at * NS > POLL_LAPSES_AFTER):
                     continue
                 op = as_op((*row[:14], 0, 0, 0), names, groups)
-                if since == posted:  # still inside the call that posts it, so `detail` is an older wait's
+                if since == posted:  # it blocks where it was posted, and `detail` is an older wait's
                     detail = row[2]
                 timeout = bool(detail & layout.TIMEOUT_BIT or row[4] & layout.MAY_END_UNMET)
                 found.append(

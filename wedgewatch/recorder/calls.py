@@ -9,7 +9,7 @@ from typing import Any
 
 from wedgewatch.recorder import layout, names, stamp, state
 from wedgewatch.recorder.agreements import agree as agree
-from wedgewatch.recorder.tables import Lane, Tables
+from wedgewatch.recorder.tables import Lane, Slot, Tables
 
 NOTES_KEPT = 48
 GRACES_KEPT = 32
@@ -54,7 +54,7 @@ class Block(ContextDecorator):
 
     def __init__(self, name: object, kind: int, on: Targets = None, any_of: Targets = None) -> None:
         self._arguments = (name, kind, on, any_of)
-        self._open: tuple[Lane, int, stamp.Ticket] | None = None
+        self._open: tuple[Lane, Slot, stamp.Ticket] | None = None
 
     def _recreate_cm(self) -> "Block":
         return Block(*self._arguments)
@@ -72,7 +72,11 @@ class Block(ContextDecorator):
                 whom = _targets(on, any_of)
                 site = names.caller_site(2)
                 slot = lane.free_slots.pop()
-                self._open = (lane, slot, stamp.enter(lane, slot, None, label, site, 0, flags, whom, 0, 0, 0))
+                ticket = stamp.enter(
+                    lane, stamp.shape(lane, lane.tables.no_channel, label, site, flags, peer=whom), 0
+                )
+                self._open = (lane, slot, ticket)
+                stamp.show(lane.ring, slot, ticket)
         except Exception as error:
             state.contain("waiting", error)
 
@@ -80,7 +84,7 @@ class Block(ContextDecorator):
         if self._open is not None:
             lane, slot, ticket = self._open
             self._open = None
-            lane.ring.words[slot + layout.SINCE] = 0
+            lane.ring.words[slot.since] = 0
             lane.free_slots.append(slot)
             (stamp.finish if error_type is None else stamp.fail)(lane.ring, ticket)
 

@@ -4,9 +4,9 @@ The table belongs to the process and not to a ring, so ids stay valid in a forke
 """
 
 import os
-import sys
 import threading
 from collections.abc import Callable
+from sys import _getframe
 from types import CodeType, FrameType
 
 from wedgewatch.recorder import layout
@@ -94,7 +94,10 @@ def _forget_codes() -> None:
 
 def caller_site(depth: int) -> int:
     """The id of "file:line" of the program's own code, looking outwards from `depth` frames up."""
-    frame: FrameType | None = sys._getframe(depth)
+    try:
+        frame: FrameType | None = _getframe(depth)
+    except ValueError:  # a thread that was started on torch's own function
+        return UNKNOWN
     while frame is not None:
         try:
             sites = _sites[id(frame.f_code)]

@@ -41,13 +41,13 @@ def hidden_counts(tables: Tables) -> dict[int, int]:
         native = known.native_seq()
         if native is not None:
             counted = (layout.COLLECTIVE, layout.SEND, layout.RECV) if known.on_gloo else (layout.COLLECTIVE,)
-            counts[known.serial] = max(native - known.native_offset - _entered(tables, known, counted), 0)
+            counts[known.serial] = max(native - known.native_offset - _entered(known, counted), 0)
     return counts
 
 
-def _entered(tables: Tables, known: KnownGroup, kinds: tuple[int, ...]) -> int:
+def _entered(known: KnownGroup, kinds: tuple[int, ...]) -> int:
     channels = list(known.channels.items())
-    return sum(tables.ring.words[channel.at + layout.ENTERED] for key, channel in channels if key[0] in kinds)
+    return sum(channel.entered for key, channel in channels if key[0] in kinds)
 
 
 def latest_ops(tables: Tables, hidden: dict[int, int]) -> dict[int, list[dict[str, Any]]]:
@@ -59,7 +59,7 @@ def latest_ops(tables: Tables, hidden: dict[int, int]) -> dict[int, list[dict[st
     for known in live_groups(tables)[-GROUPS_KEPT:]:
         entries = by_name.get(known.entry["name"].partition("#")[0], [])[-OPS_KEPT:]
         if entries and known.serial in hidden:
-            total = _entered(tables, known, (layout.COLLECTIVE,)) + hidden[known.serial]
+            total = _entered(known, (layout.COLLECTIVE,)) + hidden[known.serial]
             shift = total - entries[-1]["collective_seq_id"]
             ops[known.serial] = [
                 _as_op(entry, shift) for entry in entries if entry["collective_seq_id"] + shift > 0
@@ -95,7 +95,7 @@ def completed_on_device(tables: Tables) -> dict[int, int]:
         group = known.group and known.group()
         row = group and status.get(str(group._get_backend(torch.device("cuda")).uid))
         # Sends and receives overwrite the same fields with numbers of their own.
-        only_collectives = not _entered(tables, known, (layout.SEND, layout.RECV))
+        only_collectives = not _entered(known, (layout.SEND, layout.RECV))
         if row and only_collectives:
             counts[known.serial] = max(int(row["last_completed_collective"]), 0)
     return counts

@@ -24,7 +24,7 @@ def private_folder(path: Path) -> None:
 class Ring:
     def __init__(self, run_dir: Path, history: int, status: dict[str, Any]) -> None:
         self.pid = os.getpid()
-        self.history = history
+        self.history, self.quarter = history, history // 4
         self.status = status
         self.lock = threading.RLock()  # for rare changes; no stamp takes it
         self.path = run_dir / f"{self.pid}-{os.urandom(4).hex()}{layout.SUFFIX}"

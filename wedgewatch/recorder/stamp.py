@@ -1,113 +1,111 @@
 """The hot path: everything that writes a record, a count or an open wait."""
 
+from struct import Struct
 from time import monotonic_ns
 from zlib import crc32
 
 from wedgewatch.recorder.layout import (
-    CHECK,
-    DIGEST,
     DIGEST_FACTOR,
     DIGEST_MASK,
     ENDED,
-    ENTERED,
     FAILED,
     FAILED_AT,
     FEED_FLAGS,
-    FINISHED,
     FRONT_END,
     HEAD,
     HISTORY_AT,
+    NO_PEER,
     PENDING,
     PENDING_CHANGED,
     PENDING_SINCE,
-    POLL_SLOT,
     POLLED_AT,
     PROGRESS,
     PROGRESS_AT,
     RECORD,
     RECORD_WORDS,
     REPORTS_PENDING,
-    SINCE,
+    UNEVEN,
     WAIT_DETAIL,
     WAITED,
     ZERO_AT,
 )
 from wedgewatch.recorder.ring import Ring
-from wedgewatch.recorder.tables import Channel, Lane
+from wedgewatch.recorder.tables import Channel, Lane, Shape, Slot
 
-# The record's number, its place in the history, its bytes, their CRC, its site and its channel.
-Ticket = tuple[int, int, bytes, int, int, Channel | None]
+# The record's number, its place in the history, its bytes, when it was posted, and its shape.
+Ticket = tuple[int, int, bytes, int, Shape]
 
-_pack = RECORD.pack
-_SIZE = RECORD.size
+# RECORD, in two parts: the middle is the same for all the ops of one shape.
+_pack_middle = Struct("<HHHBBIii").pack
+_pack = Struct("<Q20sIQQQ").pack
+_pack_check = Struct("<Q").pack
+_SIZE = RECORD.size + 8
 
 
-def enter(
+def shape(
     lane: Lane,
-    slot: int,
-    channel: Channel | None,
+    channel: Channel,
     name: int,
     site: int,
-    dtype: int,
     flags: int,
-    peer: int,
-    tag: int,
-    nbytes: int,
-    signature: int,
-) -> Ticket:
-    """Counts the op as entered, adds it to the history and opens `slot`."""
+    dtype: int = 0,
+    peer: int = NO_PEER,
+    tag: int = 0,
+    salt: int = 0,
+) -> Shape:
+    middle = _pack_middle(name, site, dtype, flags, lane.index, channel.group, peer, tag)
+    return channel, middle, salt, not flags & UNEVEN
+
+
+def enter(lane: Lane, shape: Shape, nbytes: int) -> Ticket:
+    """Counts the op as entered, and adds it to the history."""
+    channel, middle, salt, even = shape
     ring = lane.ring
     words = ring.words
-    number = lane.tables.next_record()
+    number = lane.next_record()
     position = number % ring.history
-    if not position % (ring.history >> 2):
-        lane.tables.keep_busy_history(position)
-    if channel is None:
-        group = seq = digest = 0
-    else:
-        # No call lies between reading and writing these, so no other thread can run in between.
-        group = channel.group
-        row = channel.at
-        words[row + ENTERED] = seq = words[row + ENTERED] + 1
-        words[row + DIGEST] = digest = (words[row + DIGEST] * DIGEST_FACTOR + signature) & DIGEST_MASK
+    if not position % ring.quarter:
+        lane.tables.end_quarter(position)
+    # No call lies between reading and writing these, so no other thread can run in between.
+    words[channel.entered_at] = channel.entered = seq = channel.entered + 1
+    channel.digest = digest = (
+        channel.digest * DIGEST_FACTOR + (salt + nbytes if even else salt)
+    ) & DIGEST_MASK
     now = monotonic_ns()
-    record = _pack(number, name, site, dtype, flags, lane.index, group, peer, tag, digest, seq, nbytes, now)
-    check = crc32(record)
+    record = _pack(number, middle, digest, seq, nbytes, now)
+    record += _pack_check(crc32(record))
     at = HISTORY_AT + position * RECORD_WORDS
-    memory = ring.bytes
     start = 8 * at
-    memory[start : start + _SIZE] = record
-    words[at + CHECK] = check
+    ring.bytes[start : start + _SIZE] = record
     words[HEAD] = number
-    start = 8 * slot
-    memory[start : start + _SIZE] = record
-    words[slot + CHECK] = check
-    words[slot + SINCE] = now
-    return number, at, record, check, site, channel
+    return number, at, record, now, shape
 
 
-def await_(lane: Lane, slot: int, ticket: Ticket, detail: int) -> None:
-    """Opens `slot` for a wait on an op that was entered earlier."""
-    number, at, record, check, _, _ = ticket
-    ring = lane.ring
+def show(ring: Ring, slot: Slot, ticket: Ticket) -> None:
+    """Opens `slot` for an op that blocks where it was entered. Storing zero at its `since` closes it."""
+    ring.bytes[slot.record] = ticket[2]
+    ring.words[slot.since] = ticket[3]
+
+
+def await_(ring: Ring, slot: Slot, ticket: Ticket, detail: int) -> None:
+    """Opens `slot` for a later wait, which has a site and perhaps a timeout of its own."""
+    number, at, record, posted, _ = ticket
     words = ring.words
-    now = monotonic_ns()
-    if words[slot] != number:
-        ring.bytes[8 * slot : 8 * slot + _SIZE] = record
-        words[slot + CHECK] = check
-    words[slot + WAIT_DETAIL] = detail
-    words[slot + SINCE] = now
+    now = max(monotonic_ns(), posted + 1)
+    ring.bytes[slot.record] = record
+    words[slot.at + WAIT_DETAIL] = detail
+    words[slot.since] = now
     if words[at] == number:
         words[at + WAITED] = now
 
 
-def finish(ring: Ring, ticket: Ticket) -> None:
-    number, at, _, _, _, channel = ticket
+def finish(ring: Ring, ticket: Ticket) -> Channel:
+    number, at, _, _, (channel, _, _, _) = ticket
     words = ring.words
-    if channel is not None:
-        words[channel.at + FINISHED] += 1
+    words[channel.finished_at] = channel.finished = channel.finished + 1
     if words[at] == number:  # or the history has wrapped around since
         words[at + ENDED] = monotonic_ns()
+    return channel
 
 
 def mark_ended(ring: Ring, ticket: Ticket) -> None:
@@ -116,34 +114,40 @@ def mark_ended(ring: Ring, ticket: Ticket) -> None:
         ring.words[ticket[1] + ENDED] = monotonic_ns()
 
 
-def fail(ring: Ring, ticket: Ticket) -> None:
-    number, at, _, _, _, channel = ticket
+def fail(ring: Ring, ticket: Ticket, rejected: bool = False) -> None:
+    number, at, _, posted, shape = ticket
     words = ring.words
     now = monotonic_ns()
     if words[at] == number:
+        if not rejected and words[at + WAITED] < posted:
+            words[at + WAITED] = posted
         words[at + FAILED] = now
-    if channel is not None:
+    if shape[0].group:
         words[FAILED_AT] = now
 
 
-def reject(ring: Ring, ticket: Ticket, signature: int) -> None:
+def reject(ring: Ring, ticket: Ticket, nbytes: int) -> None:
     """Takes back the count of a call that raised before it posted anything."""
-    fail(ring, ticket)
-    channel = ticket[5]
-    if channel is not None:
-        words = ring.words
-        inverse = pow(DIGEST_FACTOR, -1, DIGEST_MASK + 1)
-        words[channel.at + ENTERED] -= 1
-        words[channel.at + DIGEST] = (words[channel.at + DIGEST] - signature) * inverse & DIGEST_MASK
+    fail(ring, ticket, rejected=True)
+    channel, _, salt, even = ticket[4]
+    count(ring, channel, -1, 0)
+    inverse = pow(DIGEST_FACTOR, -1, DIGEST_MASK + 1)
+    channel.digest = (channel.digest - salt - even * nbytes) * inverse & DIGEST_MASK
+
+
+def count(ring: Ring, channel: Channel, entered: int, finished: int) -> None:
+    """Adds ops that have no record on this channel."""
+    ring.words[channel.entered_at] = channel.entered = channel.entered + entered
+    ring.words[channel.finished_at] = channel.finished = channel.finished + finished
 
 
 def poll(lane: Lane, ticket: Ticket, detail: int) -> None:
     """Shows that the thread keeps asking whether an op has completed."""
-    slot = lane.slot(POLL_SLOT)
+    slot = lane.poll_slot
     words = lane.ring.words
-    if words[slot] != ticket[0] or not words[slot + SINCE]:
-        await_(lane, slot, ticket, detail)
-    words[slot + POLLED_AT] = monotonic_ns()
+    if words[slot.at] != ticket[0] or not words[slot.since]:
+        await_(lane.ring, slot, ticket, detail)
+    words[slot.at + POLLED_AT] = monotonic_ns()
 
 
 def add_progress(ring: Ring, feed: int, amount: int) -> None:

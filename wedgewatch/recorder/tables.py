@@ -6,41 +6,52 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 from wedgewatch.recorder import layout, names
 from wedgewatch.recorder.ring import Ring
 
 
-@dataclass(slots=True)
 class Channel:
     """`at` is the index of its first word. `peer` is a global rank."""
 
-    at: int
-    group: int
-    peer: int
-    ranks: tuple[int, ...]  # global ranks, by rank in the group
-    on_device: bool  # its backend only enqueues the ops on device tensors
-    any_source: bool
+    def __init__(
+        self, at: int, group: int = 0, peer: int = layout.NO_PEER, ranks: tuple[int, ...] = ()
+    ) -> None:
+        self.at, self.entered_at, self.finished_at = at, at + layout.ENTERED, at + layout.FINISHED
+        self.group = group
+        self.peer = peer
+        self.ranks = ranks  # global ranks, by rank in the group
+        self.on_device = False  # its backend only enqueues the ops on device tensors
+        self.any_source = False
+        self.entered = self.finished = self.digest = 0
+
+
+# What many ops share: their channel, the middle of their records, their part of the digest, and
+# whether their sizes go into it.
+Shape = tuple[Channel, bytes, int, bool]
+
+
+class Slot:
+    """The place of one open wait."""
+
+    def __init__(self, lane_at: int, number: int) -> None:
+        self.at = lane_at + layout.LANE_HEADER_WORDS + number * layout.RECORD_WORDS
+        self.since = self.at + layout.SINCE
+        self.record = slice(8 * self.at, 8 * self.since)
 
 
 class Lane:
     """One thread's open waits. It is given back when the thread ends."""
 
-    __slots__ = ("__weakref__", "at", "call_slot", "channels", "free_slots", "index", "ring", "tables")
-
     def __init__(self, tables: "Tables", index: int) -> None:
         self.tables = tables
-        self.ring = tables.ring
+        self.ring, self.next_record, self.posted = tables.ring, tables.next_record, tables.posted
         self.index = index
         self.at = layout.LANES_AT + index * layout.LANE_WORDS
-        self.call_slot = self.slot(layout.CALL_SLOT)
-        self.free_slots = [self.slot(n) for n in range(layout.SLOTS - 1, layout.POLL_SLOT, -1)]
-        self.channels: dict[Hashable, Channel] = {}  # this thread's cache
-
-    def slot(self, number: int) -> int:
-        return self.at + layout.LANE_HEADER_WORDS + number * layout.RECORD_WORDS
+        self.call_slot, self.poll_slot = Slot(self.at, layout.CALL_SLOT), Slot(self.at, layout.POLL_SLOT)
+        self.free_slots = [Slot(self.at, n) for n in range(layout.SLOTS - 1, layout.POLL_SLOT, -1)]
+        self.shapes: dict[Hashable, Shape] = {}
 
 
 class Tables:
@@ -49,7 +60,9 @@ class Tables:
         self.next_record = itertools.count(1).__next__
         self.next_agreement = itertools.count(1).__next__
         self.next_sparse_agreement = itertools.count(1).__next__
-        self.posted: dict[Any, Any] = {}  # weak references to works that await their `wait()`
+        self.posted: dict[int, Any] = {}  # tickets by id(work): holding the work would keep its tensors alive
+        self.channels: dict[int, Channel] = {}
+        self.no_channel = Channel(layout.SCRATCH)  # for stamps that belong to no group
         self.lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
         self.feeds: dict[str, int] = {}
         self.groups: Any = None  # the torch hooks keep their list of groups here
@@ -79,7 +92,7 @@ class Tables:
             words[layout.CHANNELS_AT + row * layout.CHANNEL_WORDS + layout.USERS] &= ~(1 << index)
         self._free_lanes.append(index)
 
-    def new_channel_row(self, group: int, kind: int, peer: int, tag: int) -> int:
+    def new_channel(self, group: int, kind: int, peer: int, tag: int, ranks: tuple[int, ...]) -> Channel:
         words = self.ring.words
         with self.ring.lock:
             used = words[layout.CHANNELS_USED]
@@ -96,14 +109,15 @@ class Tables:
         words[at + layout.CHANNEL_PEER] = peer + 1
         words[at + layout.CHANNEL_TAG] = tag
         words[at + layout.CHANNEL_GROUP] = group
-        return at
+        self.channels[at] = Channel(at, group, peer, ranks)
+        return self.channels[at]
 
     def retire(self, channels: list[Channel]) -> None:
         """Their counts stay readable until the rows are needed."""
         self._retired_channels.extend(channels)
         with self.ring.lock:
             for lane in list(self.lanes):
-                lane.channels.clear()
+                lane.shapes.clear()
 
     def feed(self, replica: str) -> int:
         with self.ring.lock:
@@ -116,20 +130,29 @@ class Tables:
                 self.ring.words[layout.FEEDS_USED] = len(self.feeds)
             return self.feeds[replica]
 
-    def keep_busy_history(self, position: int) -> None:
-        """Runs after each quarter of the history, and copies all of it aside once work has ceased.
+    def end_quarter(self, position: int) -> None:
+        """The chores that a stamp is spared, done after each quarter of the history."""
+        # A reader takes the digest from the channel only when the history no longer has its ops.
+        for channel in list(self.channels.values()):
+            self.ring.words[channel.at + layout.DIGEST] = channel.digest
+        for key in list(self.posted)[: -self.ring.history]:  # never waited for
+            self.posted.pop(key, None)
+        self._keep_busy_history(position)
+
+    def _keep_busy_history(self, position: int) -> None:
+        """Copies the history aside once work has ceased.
 
         Progress tells when, in a process that reports it. In others, it is when a kind of op ceases.
         """
         ring, width = self.ring, layout.RECORD_WORDS
         end = layout.HISTORY_AT + (position or ring.history) * width
-        start = max(end - ring.history // 4 * width, layout.HISTORY_AT)
+        start = max(end - ring.quarter * width, layout.HISTORY_AT)
         progress = sum(ring.words[at + layout.PROGRESS] for at in list(self.feeds.values()))
         earlier_progress, earlier_activity = self._last_quarter
         if progress:
             activity = {0} if progress != earlier_progress else set()
         else:
-            activity = set(ring.words[start + 1 : end : width])  # the word with op, site and dtype
+            activity = set(ring.words[start + 1 : end : width].tolist())  # the word with op, site and dtype
         self._last_quarter = (progress, activity)
         if not earlier_activity <= activity:
             live, size = 8 * layout.HISTORY_AT, 8 * width * ring.history

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from wedgewatch.recorder import identity, layout
+from wedgewatch.recorder import identity, layout, stamp
 from wedgewatch.recorder.tables import Channel, Lane, Tables
 
 WORLD_NAME = "0"
@@ -137,9 +137,7 @@ class Groups:
                 known = self.announce("foreign", ())
             known.entry["first_seq"] = earlier + 1
             self.bind(known, group)
-            row = self.channel(known, layout.COLLECTIVE).at
-            words = self._tables.ring.words
-            words[row + layout.ENTERED] = words[row + layout.FINISHED] = earlier
+            stamp.count(self._tables.ring, self.channel(known, layout.COLLECTIVE), earlier, earlier)
             known.native_offset -= earlier
             return known
 
@@ -158,11 +156,10 @@ class Groups:
             key = (kind, peer, bucket)
             if key not in known.channels:
                 whom = known.ranks[peer] if 0 <= peer < len(known.ranks) else layout.NO_PEER
-                row = self._tables.new_channel_row(known.serial, kind, whom, bucket)
-                any_source = kind == layout.RECV and peer == layout.NO_PEER
-                known.channels[key] = Channel(
-                    row, known.serial, whom, known.ranks, not known.on_gloo, any_source
-                )
+                channel = self._tables.new_channel(known.serial, kind, whom, bucket, known.ranks)
+                channel.on_device = not known.on_gloo
+                channel.any_source = kind == layout.RECV and peer == layout.NO_PEER
+                known.channels[key] = channel
             return known.channels[key]
 
     def use(self, lane: Lane, group: Any, kind: int, peer: int, bucket: int) -> Channel:

@@ -1,6 +1,7 @@
 """What each ProcessGroup method is called in a report, and how to read its arguments."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from wedgewatch.recorder.layout import COLLECTIVE, NO_PEER, RECV, SEND, UNEVEN
@@ -8,75 +9,85 @@ from wedgewatch.recorder.layout import COLLECTIVE, NO_PEER, RECV, SEND, UNEVEN
 # A tensor that gives the dtype, the bytes that all ranks must agree on, the peer or root
 # within the group, the tag, and flags.
 Description = tuple[Any, int, int, int, int]
-NOTHING: Description = (None, 0, NO_PEER, 0, 0)
+NOTHING: Description = (SimpleNamespace(dtype="", is_cuda=False), 0, NO_PEER, 0, 0)
+Args = tuple[Any, ...]  # the group comes first
+Keywords = dict[str, Any]
+Describe = Callable[[Args, Keywords], Description]
 
 
 class Method(NamedTuple):
     op: str
     kind: int
-    describe: Callable[..., Description]  # takes the method's own arguments
+    describe: Describe
 
 
 def _measure(tensors: Any) -> tuple[Any, int]:
     """The first tensor and the bytes of all, in a tensor or in nested lists of them."""
     if not isinstance(tensors, list | tuple):
-        return tensors, 0 if tensors.is_sparse else tensors.nbytes
+        return tensors, tensors.nbytes
+    if len(tensors) == 1:
+        return _measure(tensors[0])
     parts = [_measure(part) for part in tensors]
-    return (parts[0][0] if parts else None), sum(nbytes for _, nbytes in parts)
+    return (parts[0][0] if parts else NOTHING[0]), sum(nbytes for _, nbytes in parts)
 
 
-def _root(options: Any, keywords: dict[str, Any]) -> int:
-    root = keywords.get("opts", keywords.get("root", options)) if keywords else options
-    return 0 if root is None else int(getattr(root, "rootRank", root))
+def _root(args: Args, position: int, keywords: Keywords) -> int:
+    root: Any = args[position] if len(args) > position else keywords.get("opts", keywords.get("root", 0))
+    return int(getattr(root, "rootRank", root))
 
 
-def _whole(tensors: Any = None, *_: Any, **keywords: Any) -> Description:
-    if type(tensors) is list and len(tensors) == 1 and not tensors[0].is_sparse:
-        return tensors[0], tensors[0].nbytes, NO_PEER, 0, 0
-    return *_measure(keywords["tensor"] if tensors is None else tensors), NO_PEER, 0, 0
+def _whole(args: Args, _: Keywords) -> Description:
+    tensors = args[1]
+    if type(tensors) is list and len(tensors) == 1:
+        tensor = tensors[0]
+        return tensor, tensor.nbytes, NO_PEER, 0, 0
+    return *_measure(tensors), NO_PEER, 0, 0
 
 
-def _rooted(tensors: Any = None, options: Any = None, *_: Any, **keywords: Any) -> Description:
-    return *_measure(keywords["tensor"] if tensors is None else tensors), _root(options, keywords), 0, 0
+def _rooted(args: Args, keywords: Keywords) -> Description:
+    return *_measure(args[1]), _root(args, 2, keywords), 0, 0
 
 
-# A rank's own share of a gather or a scatter may be uneven, but the total is the same everywhere.
-def _outputs(outputs: Any, *_: Any, **__: Any) -> Description:
-    return *_measure(outputs), NO_PEER, 0, 0
+def _inputs(args: Args, _: Keywords) -> Description:
+    return *_measure(args[2]), NO_PEER, 0, 0
 
 
-def _inputs(_outputs: Any, inputs: Any, *_: Any, **__: Any) -> Description:
-    return *_measure(inputs), NO_PEER, 0, 0
+def _gather(args: Args, keywords: Keywords) -> Description:
+    return *_measure(args[2]), _root(args, 3, keywords), 0, 0
 
 
-def _gather(_outputs: Any, inputs: Any, options: Any = None, *_: Any, **keywords: Any) -> Description:
-    return *_measure(inputs), _root(options, keywords), 0, 0
+def _scatter(args: Args, keywords: Keywords) -> Description:
+    return *_measure(args[1]), _root(args, 3, keywords), 0, 0
 
 
-def _scatter(outputs: Any, _inputs: Any, options: Any = None, *_: Any, **keywords: Any) -> Description:
-    return *_measure(outputs), _root(options, keywords), 0, 0
+def _all_to_all(args: Args, _: Keywords) -> Description:
+    return *_measure(args[2]), NO_PEER, 0, UNEVEN
 
 
-def _all_to_all(_outputs: Any, inputs: Any, *_: Any, **__: Any) -> Description:
-    return *_measure(inputs), NO_PEER, 0, UNEVEN
+def _point_to_point(args: Args, keywords: Keywords) -> Description:
+    if keywords:
+        args = (
+            *args,
+            *(keywords[name] for name in ("tensors", "dstRank", "srcRank", "tag") if name in keywords),
+        )
+    _, tensors, peer, tag = args
+    return tensors[0], tensors[0].nbytes, int(peer), int(tag), 0
 
 
-def _point_to_point(tensors: Any, dstRank: Any = None, tag: Any = 0, srcRank: Any = None) -> Description:
-    return tensors[0], tensors[0].nbytes, int(srcRank if dstRank is None else dstRank), int(tag), 0
-
-
-def _any_source(tensors: Any, tag: Any) -> Description:
+def _any_source(args: Args, _keywords: Keywords) -> Description:
+    _, tensors, tag = args
     return tensors[0], tensors[0].nbytes, NO_PEER, int(tag), 0
 
 
-def _no_data(*_: Any, **__: Any) -> Description:
+def _no_data(_: Args, __: Keywords) -> Description:
     return NOTHING
 
 
-def _collectives(op: str, describe: Callable[..., Description], methods: str) -> dict[str, Method]:
+def _collectives(op: str, describe: Describe, methods: str) -> dict[str, Method]:
     return dict.fromkeys(methods.split(), Method(op, COLLECTIVE, describe))
 
 
+# A rank's own share of an all_gather or a reduce_scatter may be uneven, so the total is what counts.
 # torch has renamed several of these; each version has some of the names.
 METHODS = {
     **_collectives("all_reduce", _whole, "allreduce allreduce_coalesced"),
@@ -84,7 +95,7 @@ METHODS = {
     **_collectives("reduce", _rooted, "reduce"),
     **_collectives(
         "all_gather",
-        _outputs,
+        _whole,
         "allgather _allgather_base all_gather_single allgather_coalesced"
         " allgather_into_tensor_coalesced all_gather_single_coalesced",
     ),

@@ -23,13 +23,12 @@ class _Meeting:
         self._slot = lane.free_slots.pop()
         channel = self.groups.channel(known, layout.SETUP)
         site = names.caller_site(2)
-        self._ticket = stamp.enter(
-            lane, self._slot, channel, names.intern(op), site, 0, layout.SETUP, layout.NO_PEER, 0, 0, 0
-        )
+        self._ticket = stamp.enter(lane, stamp.shape(lane, channel, names.intern(op), site, layout.SETUP), 0)
+        stamp.show(lane.ring, self._slot, self._ticket)
 
     def close(self, failed: bool) -> None:
         (stamp.fail if failed else stamp.finish)(self.lane.ring, self._ticket)
-        self.lane.ring.words[self._slot + layout.SINCE] = 0
+        self.lane.ring.words[self._slot.since] = 0
         self.lane.free_slots.append(self._slot)
         if failed:
             self.groups.retire(self.known)
