@@ -1,4 +1,8 @@
 import itertools
+import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 from harness import ROOT, Job
@@ -24,3 +28,23 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public test files in ../shared/data are absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def unshare():
+    """The start of a command that runs in namespaces of its own."""
+    command = ["unshare"] if os.geteuid() == 0 else ["unshare", "--map-root-user"]
+    if not shutil.which("unshare") or subprocess.run([*command, "--mount", "--net", "true"]).returncode:
+        pytest.skip("this machine allows no new namespaces")
+    return command
+
+
+@pytest.fixture(scope="session")
+def own_network(unshare):
+    """For torch's TCP store, which listens on every interface: a network that has only a loopback."""
+    loopback_up = (
+        "import fcntl, os, socket, struct, sys;"
+        "probe = socket.socket(); fcntl.ioctl(probe, 0x8914, struct.pack('16sH22x', b'lo', 0x41));"  # SIOCSIFFLAGS
+        "os.execvp(sys.argv[1], sys.argv[1:])"
+    )
+    return [*unshare, "--net", sys.executable, "-S", "-c", loopback_up]

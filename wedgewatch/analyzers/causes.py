@@ -44,6 +44,8 @@ def _first_that_fits(job: Job, member: Member, thread: int | None) -> Cause:
         return Cause("stopped", "stopped" if member.state == "stopped" else "held by a debugger")
     if member.placeholder:
         return Cause("never_arrived", "yet to arrive")
+    if recording.source != "ring" and not member.process.dumps and not samples and not stamp:
+        return Cause("absent", "absent")  # another tool's record shows only that it hasn't come
     if recording.gc_since and member.age(recording.gc_since) >= FROZEN_AFTER:
         return Cause(
             "gc", f"{duration(member.age(recording.gc_since))} into a garbage collection", may_pass=True

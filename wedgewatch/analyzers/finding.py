@@ -23,4 +23,5 @@ class Finding:
     difference: Difference | None = None
     waiters: list[Member] = field(default_factory=list)  # besides those with an open wait
     states: dict[Member, str] = field(default_factory=dict)  # where a rule knows better than "running"
+    doing: dict[Member, str] = field(default_factory=dict)
     sites: dict[Member, str] = field(default_factory=dict)  # where a rule knows better than the last stamp

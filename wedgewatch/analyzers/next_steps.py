@@ -46,6 +46,7 @@ _STEPS = {
     "never_arrived": [
         "Check that {who} was started, with the same address and world size, and read its log."
     ],
+    "absent": ["Read the end of the log of {who}, and dump its stack if it still runs."],
     "killed": ["Look for the OOM killer in `dmesg`, and read the end of the log of {who}."],
     "exited": ["Read the end of the log of {who}."],
     "no_progress": [

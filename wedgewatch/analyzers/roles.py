@@ -42,7 +42,7 @@ def describe_processes(strands: Strands, finding: Finding) -> list[ProcessVerdic
                 state=finding.states.get(member) or _state(member, blocked, member in waiters),
                 site=short_site(site) or None,
                 waits_on=ids[blocked.need] if blocked and waits else [],
-                doing=_doing(strands, member, blocked),
+                doing=finding.doing.get(member) or _doing(strands, member, blocked),
             )
         )
     return sorted(lines, key=lambda line: (line.rank is None, line.rank or 0, line.id))

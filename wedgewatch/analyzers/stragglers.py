@@ -86,7 +86,7 @@ def describe(strands: Strands, ends: list[Strand], alarm: Trigger | None) -> Fin
     finding = Finding(
         "straggler",
         (lasting or [found[culprits[0]]])[0].name,
-        "likely",
+        "weak" if any(member.recording.source == "silence" for member in culprits) else "likely",
         sentence("; ".join([*clauses[:2], *filter(None, [_waiting_for(strands, culprits)])])),
         culprits,
         alarm,
@@ -120,4 +120,6 @@ def _waiting_for(strands: Strands, culprits: list[Member]) -> str:
     waited = "waited" if first.failed else verb(them, "has waited", "have waited")
     place = f"in {wait_name(strands.job, first)}{at(first.wait.site)}"
     ending = ", which then failed" if first.failed else ""
-    return f"{who(them)} {waited} {duration(first.lasted)} for {verb(culprits, 'it', 'them')} {place}{ending}"
+    if first.member.recording.source != "ras":  # which tells no times
+        waited += f" {duration(first.lasted)}"
+    return f"{who(them)} {waited} for {verb(culprits, 'it', 'them')} {place}{ending}"

@@ -1,19 +1,22 @@
 """The `wedgewatch` command."""
 
+import importlib
 import logging
+import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 import wedgewatch
-from wedgewatch.cli import capture, run, triage
-from wedgewatch.cli.demo import command as demo
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo.demo)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(triage.triage)
-app.command()(capture.capture)
+# Each module has a function named like its command, and may have a `Command` class.
+COMMANDS = {
+    "demo": "demo.command",
+    "run": "run",
+    "triage": "triage",
+    "capture": "capture",
+}
 
 
 def _show_version(asked: bool) -> None:
@@ -22,7 +25,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
@@ -31,6 +33,17 @@ def _options(
     """Says why a distributed PyTorch job hangs, on which rank and at which line."""
 
 
+def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for name in names:
+        module = importlib.import_module(f"wedgewatch.cli.{COMMANDS[name]}")
+        context = {"allow_interspersed_args": False} if name == "run" else None
+        app.command(cls=getattr(module, "Command", None), context_settings=context)(getattr(module, name))
+    return app
+
+
 def main() -> None:
     logging.basicConfig(format="%(message)s")
-    app(prog_name="wedgewatch")
+    # Only the command that was asked for is imported: `check` has a second, and `triage` runs off Linux.
+    build([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)(prog_name="wedgewatch")

@@ -1,10 +1,10 @@
-"""Decodes the tables of a ring. A record whose CRC doesn't match was being written, and is left out."""
+"""Decodes the tables of a ring. A record whose checksum doesn't match was being written, and is left out."""
 
 import functools
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
-from zlib import crc32
+from zlib import adler32
 
 import msgspec
 
@@ -48,7 +48,7 @@ def _whole(
 ) -> Iterator[tuple[Any, ...]]:
     start, size, length = 0, shape.size, checked.size
     for row in shape.iter_unpack(data):
-        if row[0] and crc32(data[start : start + length]) == row[fields]:
+        if row[0] and adler32(data[start : start + length]) == row[fields]:
             yield row
         start += size
 

@@ -36,7 +36,13 @@ class Manifest(msgspec.Struct, kw_only=True):
     taken_at: str = ""
     trigger: Trigger | None = None
     constructed: bool = False
+    known_stalled: bool = False
+    pending: int | None = None
+    findings: list[str] = []
     missing: list[str] = []
+
+
+_IN_MANIFEST = set(Manifest.__struct_fields__) & set(Evidence.__struct_fields__)
 
 
 class Instruments(msgspec.Struct):
@@ -87,12 +93,9 @@ def write(folder: Path, evidence: Evidence) -> None:
         write_text(process_file(folder, "rings", process), lines + b"\n")
     write_json(folder / STATES, {process.id: process.status for process in evidence.processes})
     manifest = Manifest(
-        job=evidence.job,
         host=next((process.host for process in evidence.processes), ""),
         taken_at=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        trigger=evidence.trigger,
-        constructed=evidence.constructed,
-        missing=evidence.missing,
+        **{field: getattr(evidence, field) for field in _IN_MANIFEST},
     )
     write_json(folder / MANIFEST, manifest)
     for process in evidence.processes:
@@ -151,14 +154,8 @@ def read(folder: Path) -> Evidence:
         problems.append("manifest: the specimen was cut short before it was written")
     if instruments is None and not manifest.constructed:
         problems.append("stacks, profiles and GPU samples: their capture has not finished")
-    return Evidence(
-        processes,
-        gpus,
-        job=manifest.job,
-        trigger=manifest.trigger,
-        missing=[*manifest.missing, *(instruments.missing if instruments else ()), *problems],
-        constructed=manifest.constructed,
-    )
+    manifest.missing += [*(instruments.missing if instruments else ()), *problems]
+    return Evidence(processes, gpus, **{field: getattr(manifest, field) for field in _IN_MANIFEST})
 
 
 def _with_usage(at_alarm: Status | None, later: Status | None) -> Status | None:

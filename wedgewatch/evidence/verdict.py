@@ -65,6 +65,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     severity: Severity = "ok"  # "warning" is what may pass by itself, and is never stopped
     stalled_for: float | None = None  # the longest running progress clock, in seconds
     specimen: str | None = None
+    files_used: list[str] = []
+    files_unrecognised: list[str] = []
 
     @property
     def wedged(self) -> bool:

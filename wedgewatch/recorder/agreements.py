@@ -39,7 +39,9 @@ def agree(name: object, value: object, step: int | None, group: Any, strict: boo
 def _write(ring: Ring, table: int, position: int, fields: tuple[int, ...]) -> None:
     record = layout.AGREEMENT.pack(*fields)
     start = 8 * (table + position * layout.AGREEMENT_WORDS)
-    ring.bytes[start : start + 8 * layout.AGREEMENT_WORDS] = record + zlib.crc32(record).to_bytes(8, "little")
+    ring.bytes[start : start + 8 * layout.AGREEMENT_WORDS] = record + zlib.adler32(record).to_bytes(
+        8, "little"
+    )
 
 
 def _canonical(value: Any) -> bytes:

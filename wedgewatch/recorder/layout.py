@@ -1,7 +1,7 @@
 """The ring file's format, shared by its writer and its readers. docs/formats.md describes it.
 
 A word is an unsigned little-endian 64-bit integer, stored in one instruction. Whatever is larger
-carries a CRC-32, so a reader can reject a torn copy whatever the CPU's memory ordering.
+carries a checksum, so a reader can reject a torn copy whatever the CPU's memory ordering.
 Times are nanoseconds of CLOCK_MONOTONIC.
 """
 
@@ -44,7 +44,7 @@ HEADER_WORDS = 32
 
 # A record: number, op name, site, dtype, kind and flags, lane, group, peer, tag, digest, seq, bytes, posted.
 RECORD = struct.Struct("<QHHHBBIiiIQQQ")
-# Its CRC and three times follow it. A time before `posted` is left from an earlier record.
+# Its Adler-32 and three times follow it. A time before `posted` is left from an earlier record.
 CHECK, WAITED, ENDED, FAILED = 7, 8, 9, 10
 RECORD_WORDS = 11
 NO_PEER = -1
@@ -64,7 +64,7 @@ REPORTS_PENDING, FRONT_END = 1, 2
 FEED_WORDS = 8
 FEEDS = 128
 
-# A lane: one thread and its open waits. Each slot is a record with its CRC, then these words.
+# A lane: one thread and its open waits. Each slot is a record with its Adler-32, then these words.
 LANE_TID, LANE_NAME, LANE_HEADER_WORDS = 0, 1, 2
 SINCE, WAIT_DETAIL, POLLED_AT = 8, 9, 10  # the slot is open while SINCE is not zero
 TIMEOUT_BIT = 1 << 16  # in WAIT_DETAIL, above the id of the site that waits
@@ -79,7 +79,7 @@ CHANNEL_WORDS = 8
 CHANNELS = 1024
 TAG_BUCKETS = 16
 
-# An agreement: number, name, members, site, strict, step, digest, time; then its CRC.
+# An agreement: number, name, members, site, strict, step, digest, time; then its Adler-32.
 AGREEMENT = struct.Struct("<QHHHHqQQ")
 AGREEMENT_WORDS = 6
 AGREEMENTS = 4096
@@ -88,7 +88,7 @@ SPARSE_AGREEMENTS, SPARSE_STEP = 1024, 64
 
 NAMES_BYTES = 256 * 1024  # lines of UTF-8; an id is a line number
 
-# A blob is JSON, written in turn to one of two areas, each headed by length, CRC and version.
+# A blob is JSON, written in turn to one of two areas, each headed by length, CRC-32 and version.
 BLOB_HEADER = struct.Struct("<IIQ")
 BLOB_BYTES = 96 * 1024
 

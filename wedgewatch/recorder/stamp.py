@@ -2,7 +2,7 @@
 
 from struct import Struct
 from time import monotonic_ns
-from zlib import crc32
+from zlib import adler32
 
 from wedgewatch.recorder.layout import (
     DIGEST_FACTOR,
@@ -73,7 +73,7 @@ def enter(lane: Lane, shape: Shape, nbytes: int) -> Ticket:
     ) & DIGEST_MASK
     now = monotonic_ns()
     record = _pack(number, middle, digest, seq, nbytes, now)
-    record += _pack_check(crc32(record))
+    record += _pack_check(adler32(record))
     at = HISTORY_AT + position * RECORD_WORDS
     start = 8 * at
     ring.bytes[start : start + _SIZE] = record

@@ -48,6 +48,10 @@ def _rooted(args: Args, keywords: Keywords) -> Description:
     return *_measure(args[1]), _root(args, 2, keywords), 0, 0
 
 
+def _outputs(args: Args, _: Keywords) -> Description:
+    return *_measure(args[1]), NO_PEER, 0, 0
+
+
 def _inputs(args: Args, _: Keywords) -> Description:
     return *_measure(args[2]), NO_PEER, 0, 0
 
@@ -95,7 +99,7 @@ METHODS = {
     **_collectives("reduce", _rooted, "reduce"),
     **_collectives(
         "all_gather",
-        _whole,
+        _outputs,
         "allgather _allgather_base all_gather_single allgather_coalesced"
         " allgather_into_tensor_coalesced all_gather_single_coalesced",
     ),
