@@ -47,7 +47,8 @@ def parked_dump(pid, **options):
             dump = pyspy.dump(pid, deadline=20, **options)
         except pyspy.PtraceDenied as error:
             pytest.skip(str(error))
-        return all(map(is_parked, dump.stacks)) and activity(main_stack(dump)) == "queue" and dump
+        known = [stack for stack in dump.stacks if stack.tid]
+        return known and all(map(is_parked, known)) and activity(main_stack(dump)) == "queue" and dump
 
     return eventually(look)
 
@@ -60,6 +61,7 @@ def test_py_spy_is_found_beside_the_interpreter_without_a_path(monkeypatch):
 def test_a_dump_shows_where_each_thread_is_parked(target):
     dump = parked_dump(target.pid)
     assert (user_frame(main_stack(dump)).function, user_frame(main_stack(dump)).line) == ("take", 6)
+    assert main_stack(dump).tid == target.pid
     assert {stack.thread_name for stack in dump.stacks} == {"MainThread", "napper"}
 
 

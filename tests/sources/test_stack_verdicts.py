@@ -146,3 +146,9 @@ def test_a_real_engine_that_is_idle_or_serving_is_no_wedge(shared_data, tmp_path
         path.name: path.read_text() * times for path in (shared_data / "engines" / engine / state).iterdir()
     }
     assert answer(tmp_path, files) == (("idle", []) if state == "idle" else UNDECIDED)
+
+
+def test_a_thread_without_a_kernel_id_is_not_taken_to_be_at_work(tmp_path):
+    files = job(ALL_REDUCE, LOADER[:2], ALL_REDUCE)
+    files["rank1.txt"] += 'Thread 0x7F1E (active): "napper"\n  nap (a.py:4)\n  _bootstrap (threading.py:9)\n'
+    assert answer(tmp_path, files) == ("straggler", [1])

@@ -93,10 +93,18 @@ def _read_stacks(outcome: Outcome, pid: int) -> list[Stack]:
     except msgspec.DecodeError:
         return []
     for stack in stacks:
-        if not stack.active and stack.tid:
-            with suppress(OSError):
-                stack.wchan = Path(f"/proc/{pid}/task/{stack.tid}/wchan").read_text().removeprefix("0")
+        with suppress(OSError):
+            _ask_kernel(stack, pid)
     return stacks
+
+
+def _ask_kernel(stack: Stack, pid: int) -> None:
+    if stack.tid is None and stack.thread_name == "MainThread":
+        # Before Python 3.11, py-spy learns kernel ids only by pausing the process. This one's is the pid.
+        state = Path(f"/proc/{pid}/task/{pid}/stat").read_bytes().rpartition(b") ")[2]
+        stack.tid, stack.active = pid, state.startswith(b"R")
+    if stack.tid and not stack.active:
+        stack.wchan = Path(f"/proc/{pid}/task/{stack.tid}/wchan").read_text().removeprefix("0")
 
 
 def _failure(outcome: Outcome, pid: int, deadline: float) -> Unavailable:

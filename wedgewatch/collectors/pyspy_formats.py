@@ -33,9 +33,14 @@ class JsonThread(msgspec.Struct):
             thread_name=self.thread_name or "",
             thread_id=str(self.os_thread_id or hex(self.thread_id)),
             tid=self.os_thread_id,
-            active=self.active,
+            active=known_activity(self.active, self.os_thread_id, self.owns_gil),
             owns_gil=self.owns_gil,
         )
+
+
+def known_activity(active: bool | None, tid: int | None, owns_gil: bool | None) -> bool | None:
+    """py-spy calls a thread active if it can't find its kernel id, as in a nonblocking read of 3.10."""
+    return None if active and tid is None and not owns_gil else active
 
 
 def make_frame(function: str, file: str, line: int) -> Frame:

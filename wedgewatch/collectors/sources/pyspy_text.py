@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from wedgewatch.collectors.pyspy_formats import parse_label, says_stopped
+from wedgewatch.collectors.pyspy_formats import known_activity, parse_label, says_stopped
 from wedgewatch.collectors.sources import limits
 from wedgewatch.collectors.sources.base import Found, LineSource
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
@@ -79,8 +79,9 @@ class PySpyText(LineSource):
     def _add_thread(self, line: Line, thread: re.Match[str]) -> None:
         thread_id, name = thread[1] or "", thread[4] or ""
         tid = int(thread_id) if thread_id.isdecimal() and len(thread_id) < 10 else None
+        owns_gil = bool(thread[3]) or None
         stack = Stack(
-            [], name, thread_id, tid, active=thread[2] == "active", owns_gil=bool(thread[3]) or None
+            [], name, thread_id, tid, known_activity(thread[2] == "active", tid, owns_gil), owns_gil
         )
         dump = self.dumps.get(line.speaker.stream)
         apart = dump and dump.stacks and self._is_under_heading(line) and not dump.titled
@@ -136,7 +137,7 @@ class PySpyText(LineSource):
 
     def _name_by_thread(self, dump: _Dump) -> Speaker | None:
         main = next((stack for stack in dump.stacks if stack.thread_name == "MainThread"), dump.stacks[0])
-        if main.active is None and len(main.frames) < 2:
+        if not main.thread_id and not main.thread_name and len(main.frames) < 2:
             return None  # a lone line that looks like a frame
         pid = main.tid if main.thread_name == "MainThread" else None
         unnamed = "" if main.thread_id else f"stack {len(self.found.processes)}"
@@ -160,4 +161,6 @@ def _excludes(stack: Stack, other: Stack) -> bool:
 
 def _is_whole(stack: Stack) -> bool:
     """A stack with no Thread line can end anywhere. Others may go on after lines of a log."""
-    return stack.active is None or stack.frames[-1].function.endswith(("<module>", "_bootstrap", "_as_main"))
+    return not (stack.thread_id or stack.thread_name) or stack.frames[-1].function.endswith(
+        ("<module>", "_bootstrap", "_as_main")
+    )
