@@ -7,7 +7,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from wedgewatch.evidence.text import printable
-from wedgewatch.recorder.settings import Settings
+from wedgewatch.recorder.settings import Settings, report_misspelt_variables
 
 ERROR = 2
 
@@ -25,14 +25,58 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show every process and all the evidence.")]
 
 
+def _option(panel: str, text: str, metavar: str, default: object = False) -> Any:
+    shown = default and f"{default:g}"
+    return typer.Option(
+        help=text, metavar=metavar, show_default=bool(shown) and str(shown), rich_help_panel=panel
+    )
+
+
+StopAfter = Annotated[
+    float | None,
+    _option(
+        "Stopping", "Seconds of unbroken alarm before an unproven wedge is stopped.", "S", Settings.stop_after
+    ),
+]
+KillAfter = Annotated[
+    float | None, _option("Stopping", "Seconds between SIGTERM and SIGKILL.", "S", Settings.kill_after)
+]
+DryRun = Annotated[
+    bool | None,
+    typer.Option("--dry-run", help="Say what stop would do, and signal nothing.", rich_help_panel="Stopping"),
+]
+NotifyCommand = Annotated[
+    str | None, _option("News", "A shell command to run when an alarm starts and when it ends.", "CMD")
+]
+Webhook = Annotated[
+    str | None,
+    _option("News", "Where to post the same news as JSON. A file keeps the URL out of ps.", "URL|FILE"),
+]
+MetricsFile = Annotated[Path | None, _option("News", "A Prometheus textfile to keep up to date.", "FILE")]
+KeepSpecimens = Annotated[
+    int | None, _option("Specimens", "How many to keep; the oldest go first.", "N", Settings.keep_specimens)
+]
+KeepMegabytes = Annotated[
+    int | None, _option("Specimens", "How much room they may take.", "N", Settings.keep_megabytes)
+]
+StackLocals = Annotated[
+    bool | None,
+    typer.Option(
+        "--stack-locals", help="Keep local variables, which may hold prompts.", rich_help_panel="Specimens"
+    ),
+]
+
+
 def fail(message: object, code: int = ERROR) -> NoReturn:
     print(f"wedgewatch: {printable(str(message))}", file=sys.stderr)
     raise typer.Exit(code)
 
 
-def settings_from(**flags: Any) -> Settings:
+def settings_from(code: int = ERROR, **flags: Any) -> Settings:
+    """A flag that is None was not given. A bad one ends the command with `code`."""
+    report_misspelt_variables()
     try:
         return Settings.resolve(**flags)
     except ValueError as error:
         name, _, rest = str(error).partition(" ")
-        fail(f"--{name.replace('_', '-')} {rest}")
+        fail(f"--{name.replace('_', '-')} {rest}", code)

@@ -1,31 +1,95 @@
-"""Takes secrets out of text before it is stored."""
+"""Takes secrets out of text before it is stored. Every pattern takes time linear in the text."""
 
+import functools
 import re
 import shlex
 from collections.abc import Sequence
 
+from wedgewatch.evidence.history import Note, Raised
+from wedgewatch.evidence.process import Process
+
 REDACTED = "<redacted>"
-_SECRET_NAME = r"[\w.-]{0,60}(?:key|token|secret|password|passwd|credential|auth)s?(?:[_-](?:id|file|value))?"
-_FLAG = re.compile(rf"--?{_SECRET_NAME}", re.IGNORECASE)
-_ASSIGNMENT = re.compile(rf"""(?<![\w.-])({_SECRET_NAME}["']?\s*[=:]\s*["']?)[^\s"',}}]+""", re.IGNORECASE)
-_SPACED_FLAG = re.compile(rf"(?<!\S)(--?{_SECRET_NAME}\s+)(?!--)\S+", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(://)[^/\s@]{1,300}(?=@)")
-_BEARER = re.compile(r"\b(Bearer\s+)\S+")
-_KNOWN_SHAPE = re.compile(r"\b()(?:sk-|hf_|ghp_|xox[bp]-|AKIA)[\w-]{12,}")
+_SECRET_NAME = re.compile(
+    r"(?:keys?|token|(?:api|auth|access)[_-]?tokens|secrets?|passw(?:or)?d|passphrase|credentials?|auth"
+    r"|authorization|cookie|signature|webhook|notify[_-]command|(?<![a-z])(?:pass|sig|dsn))"
+    r"(?:[_-](?:id|file|value|url))?$",
+    re.IGNORECASE,
+)
+# To an LLM server, most tokens and keys are no secret.
+_HARMLESS_NAME = re.compile(
+    r"token[_-]id$|(?<![a-z])(?:[be]os|pad|unk|next|last|first|stop|per|max|num)[_-]token$"
+    r"|(?<![a-z])(?:cache|sort|prompt|input|output)[_-]keys?$|(?<![a-z])(?:forward|backward)[_-]pass$",
+    re.IGNORECASE,
+)
+_NAMED = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]+)(?:\\?["']?[ \t]{0,8}[=:][ \t]{0,8}|(?P<gap>[ \t]+))""")
+# A quote or a bracket may be left open, where the text was cut short.
+_VALUE = re.compile(
+    r"""\\?"(?:\\[^"]|[^"\\])*(?:\\?")?|b?'(?:\\.|[^'\\])*'?|\[[^\]]*\]?"""
+    r"""|(?:(?:Bearer|Basic|Token)[ \t]+)?[^\s"']*[^\s"',;})]"""
+)
+_SHAPES = [
+    re.compile(pattern)
+    for pattern in (
+        r"\b([Bb]earer[ \t]+)[\w.~+/=-]+",
+        r"(://)[^/\s]{1,300}(?=@)",
+        r"((?:^|\s)(?:-u|--user)[ =][^\s:]{1,100}:)\S+",
+        r"(hooks\.slack\.com/|/api/webhooks/|\.webhook\.office\.com/)[^\s\"']+",
+        r"(?<![\w-])()(?:sk-|hf_|gh[opsu]_|github_pat_|glpat-|xox[abps]-|nvapi-|AKIA|ASIA|AIza)"
+        r"(?=[\w-]{0,60}[A-Z0-9]|[a-z]{20})[\w-]{12,}",
+        r"(?<![\w-])()eyJ[\w-]{10,}\.[\w.-]+",
+        r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)[\s\S]+",
+    )
+]
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name[-40:])) and not _HARMLESS_NAME.search(name[-40:])
 
 
 def redact(text: str) -> str:
-    for pattern in (_BEARER, _ASSIGNMENT, _SPACED_FLAG, _URL_PASSWORD, _KNOWN_SHAPE):
+    kept, done = [], 0
+    for named in _NAMED.finditer(text):
+        is_flag, start = named["name"].startswith("-"), named.end()
+        if named.start() < done or (named["gap"] and (not is_flag or text.startswith("--", start))):
+            continue
+        if is_secret_name(named["name"]) and (value := _VALUE.match(text, start)):
+            kept += [text[done:start], REDACTED]
+            done = value.end()
+    text = "".join(kept) + text[done:]
+    for pattern in _SHAPES:
         text = pattern.sub(rf"\g<1>{REDACTED}", text)
     return text
 
 
 def redact_command(arguments: Sequence[str]) -> str:
     """A flag such as --api-key may take several values, so all up to the next flag go."""
-    kept, secret = [], False
+    kept: list[str] = []
+    secret = False
     for argument in filter(None, arguments):
         if argument.startswith("--") or (argument.startswith("-") and len(argument) <= 3):
             secret = False
-        kept.append(REDACTED if secret else redact(argument))
-        secret = secret or bool(_FLAG.fullmatch(argument))
+        name, equals, _ = argument.partition("=")
+        named = bool(re.fullmatch(r"[\w.-]+", name)) and is_secret_name(name)
+        if secret or (kept[-1:] in (["-u"], ["--user"]) and ":" in argument):
+            kept.append(REDACTED)
+        else:
+            kept.append(f"{name}={REDACTED}" if named and equals else redact(argument))
+        secret = secret or (named and name.startswith("-"))
     return kept[0] if len(kept) == 1 else shlex.join(kept)
+
+
+_remembered = functools.lru_cache(maxsize=1024)(redact)  # a watcher reads the same notes again and again
+
+
+def redact_value(name: str, value: str) -> str:
+    return REDACTED if is_secret_name(name) else _remembered(value)
+
+
+def scrub(process: Process) -> Process:
+    """The free text that a program left in its ring, before it reaches a verdict, a log or a specimen."""
+    process.name = _remembered(process.name)
+    if recording := process.recording:
+        recording.notes = [Note(n.name, redact_value(n.name, n.value), n.at) for n in recording.notes]
+        recording.raised = [Raised(_remembered(raised.text), raised.site) for raised in recording.raised]
+        recording.switched_off = {part: _remembered(why) for part, why in recording.switched_off.items()}
+    return process

@@ -8,10 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from wedgewatch.recorder import layout
 
-ACTIONS = ("log", "capture")
+ACTIONS = ("log", "capture", "stop")
+PREFIX = "WEDGEWATCH_"
+MAX_TEXT = 4096
 
 
 def default_run_dir() -> Path:
@@ -44,25 +47,63 @@ def _history(value: Any) -> int:
     return int(value)
 
 
+def _count(value: Any) -> int:
+    if not 0 < int(value) < 1 << 31:
+        raise ValueError
+    return int(value)
+
+
+def _text(value: Any) -> str:
+    """It must fit into an environment variable, and into the ring."""
+    text = str(value)
+    if len(text) > MAX_TEXT or "\0" in text:
+        raise ValueError
+    return text
+
+
+def _file(value: Any) -> str:
+    return _text(value and os.path.abspath(os.path.expanduser(value)))
+
+
 def _folder(value: Any) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(value)))
+    return Path(_file(value or "."))
 
 
-def _takes(parse: Callable[[Any], Any], expected: str) -> dict[str, Any]:
-    return {"parse": parse, "expected": expected}
+def is_web_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        plain = text.isascii() and text.isprintable() and " " not in text
+        return plain and url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+
+
+def _webhook(value: Any) -> str:
+    text = _text(value).strip()
+    if is_web_address(text):
+        return text
+    if text and not os.path.isfile(_file(text)):
+        raise ValueError
+    return _file(text)
+
+
+def _takes(parse: Callable[[Any], Any], expected: str, **more: Any) -> dict[str, Any]:
+    """`secret` keeps a value out of messages, and `if_bad` is safer than the default."""
+    return {"parse": parse, "expected": expected, **more}
 
 
 _SECONDS = _takes(_seconds, "a positive number of seconds")
 _SWITCH = _takes(_switch, "1 or 0")
 _FOLDER = _takes(_folder, "a folder")
-_NAME = _takes(str, "a name")
+_COUNT = _takes(_count, "a positive whole number")
+_NAME = _takes(_text, f"a name of at most {MAX_TEXT} characters")
 
 
 @dataclass(frozen=True)
 class Settings:
     stall_after: float = field(default=20.0, metadata=_SECONDS)
     stop_after: float = field(default=120.0, metadata=_SECONDS)
-    action: str = field(default="capture", metadata=_takes(_action, " or ".join(ACTIONS)))
+    action: str = field(default="capture", metadata=_takes(_action, "log, capture or stop"))
     always_busy: bool = field(default=False, metadata=_SWITCH)
     run_dir: Path = field(default_factory=default_run_dir, metadata=_FOLDER)
     specimen_dir: Path = field(default_factory=default_specimen_dir, metadata=_FOLDER)
@@ -72,6 +113,18 @@ class Settings:
         default=4096, metadata=_takes(_history, f"from {layout.MIN_HISTORY} to {layout.MAX_HISTORY}")
     )
     device_hooks: bool = field(default=True, metadata=_SWITCH)
+    kill_after: float = field(default=10.0, metadata=_SECONDS)
+    dry_run: bool = field(default=False, metadata=_SWITCH | {"if_bad": True})
+    notify_command: str = field(default="", repr=False, metadata=_takes(_text, "a command", secret=True))
+    webhook: str = field(
+        default="",
+        repr=False,
+        metadata=_takes(_webhook, "an http or https URL, or a file that holds one", secret=True),
+    )
+    metrics_file: str = field(default="", metadata=_takes(_file, "a file's path"))
+    keep_specimens: int = field(default=50, metadata=_COUNT)
+    keep_megabytes: int = field(default=1024, metadata=_COUNT)
+    stack_locals: bool = field(default=False, metadata=_SWITCH)
 
     @classmethod
     def resolve(cls, **chosen: Any) -> "Settings":
@@ -90,7 +143,9 @@ class Settings:
                 try:
                     values[name] = _parse(setting.metadata, variable(name), text)
                 except ValueError as error:
-                    logging.getLogger("wedgewatch").error("wedgewatch: %s; using the default", error)
+                    if "if_bad" in setting.metadata:
+                        values[name] = setting.metadata["if_bad"]
+                    _complain(f"{error}; using {values.get(name, 'the default')}")
         return cls(**values)
 
     def as_variables(self) -> dict[str, str]:
@@ -98,11 +153,28 @@ class Settings:
 
 
 def variable(name: str) -> str:
-    return f"WEDGEWATCH_{name.upper()}"
+    return PREFIX + name.upper()
+
+
+def report_misspelt_variables() -> None:
+    """A variable that is nearly a setting's would otherwise do nothing, in silence."""
+    known = [setting.name.upper() for setting in dataclasses.fields(Settings)]
+    for name in sorted(os.environ):
+        stem = name[len(PREFIX) :].upper()
+        if name.upper().startswith(PREFIX) and name.removeprefix(PREFIX) not in known:
+            import difflib
+
+            if near := difflib.get_close_matches(stem, known, n=1, cutoff=0.7):
+                _complain(f"{name!a} is no setting, and is ignored; did you mean {PREFIX}{near[0]}?")
+
+
+def _complain(text: str) -> None:
+    logging.getLogger("wedgewatch").error("wedgewatch: %s", text)
 
 
 def _parse(rule: Mapping[str, Any], name: str, value: Any) -> Any:
     try:
         return rule["parse"](value)
-    except (TypeError, ValueError):
-        raise ValueError(f"{name} must be {rule['expected']}, not {value!r}") from None
+    except (TypeError, ValueError, OverflowError):
+        found = "" if rule.get("secret") else f", not {value!r:.80}"
+        raise ValueError(f"{name} must be {rule['expected']}{found}") from None

@@ -14,9 +14,11 @@ from wedgewatch.collectors.ring import RingFile
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.process import Evidence
 from wedgewatch.evidence.verdict import Verdict
-from wedgewatch.watchdog import boot
+from wedgewatch.recorder.settings import Settings
+from wedgewatch.watchdog import boot, retention
 
 VERDICT = "verdict.json"
+STOP_LOG = "stop.log"
 MOST_PROFILES = 4
 
 
@@ -26,6 +28,18 @@ def begin(evidence: Evidence, verdict: Verdict, specimen_dir: Path) -> Path:
     verdict.specimen = str(folder)
     specimen.write_json(folder / VERDICT, verdict)
     return folder
+
+
+def write_whole(folder: Path, evidence: Evidence, verdict: Verdict) -> None:
+    """For evidence to which nothing will be added."""
+    specimen.write(folder, evidence)
+    specimen.write_json(folder / specimen.INSTRUMENTS, specimen.Instruments([]))
+    verdict.specimen = str(folder)
+    specimen.write_json(folder / VERDICT, verdict)
+
+
+def make_room(folder: Path, settings: Settings) -> None:
+    retention.prune(folder.parent, settings.keep_specimens, settings.keep_megabytes, spare=folder)
 
 
 def complete(folder: Path, rings: Sequence[RingFile]) -> Verdict:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from wedgewatch.collectors import specimen
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.evidence.verdict import Verdict
+from wedgewatch.watchdog import side_files
 
 SUFFIX = ".alarm"
 
@@ -21,9 +21,10 @@ class Record(msgspec.Struct):
 
 
 class Episode:
-    def __init__(self, path: Path, record: Record) -> None:
+    def __init__(self, path: Path, record: Record, owner: int) -> None:
         self.path = path
         self.record = record
+        self.owner = owner  # of the job's rings
 
     @property
     def lasted(self) -> float:
@@ -35,27 +36,28 @@ class Episode:
         stems = {ring.path.stem for ring in job.rings}
         for name in sorted(os.listdir(job.folder)):
             if name.endswith(SUFFIX) and name.removesuffix(SUFFIX) in stems:
-                with contextlib.suppress(OSError, msgspec.DecodeError):
+                with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
                     path = job.folder / name
-                    return cls(path, msgspec.json.decode(path.read_bytes(), type=Record))
+                    record = msgspec.json.decode(side_files.read(path), type=Record)
+                    return cls(path, record, job.rings[0].owner)
         return None
 
     @classmethod
     def claim(cls, job: LiveJob) -> "Episode | None":
         """Of all the watchers that try at once, exactly one succeeds."""
-        episode = cls(job.rings[0].path.with_suffix(SUFFIX), Record(time.monotonic()))
-        draft = episode.path.with_suffix(f".claim-{os.urandom(4).hex()}")
+        episode = cls(job.rings[0].path.with_suffix(SUFFIX), Record(time.monotonic()), job.rings[0].owner)
         try:
-            specimen.write_text(draft, msgspec.json.encode(episode.record))
-            os.link(draft, episode.path)
+            side_files.write(episode.path, msgspec.json.encode(episode.record), episode.owner, replace=False)
         except FileExistsError:
             return None
-        finally:
-            draft.unlink(missing_ok=True)
         return episode
 
     def save(self) -> None:
-        specimen.write_text(self.path, msgspec.json.encode(self.record))
+        side_files.write(self.path, msgspec.json.encode(self.record), self.owner)
+
+    def duty(self, name: str) -> Path:
+        """The lock file of something that is done once in an episode."""
+        return self.path.with_suffix(f".{name}-{self.record.started * 1000:.0f}")
 
     def close(self) -> bool:
         """True for the one watcher that gets to say so."""
@@ -63,4 +65,6 @@ class Episode:
             self.path.unlink()
         except FileNotFoundError:
             return False
+        for path in self.path.parent.glob(self.duty("*").name):
+            path.unlink(missing_ok=True)
         return True

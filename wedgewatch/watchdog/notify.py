@@ -1,0 +1,164 @@
+"""Sends the news of an alarm to a command and to a webhook, each within a deadline."""
+
+import base64
+import contextlib
+import html
+import http.client
+import os
+import signal
+import subprocess
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+
+from wedgewatch.analyzers.phrases import duration
+from wedgewatch.collectors.redact import REDACTED, redact
+from wedgewatch.evidence.text import printable
+from wedgewatch.evidence.verdict import Verdict
+from wedgewatch.recorder.settings import PREFIX, Settings, is_web_address
+from wedgewatch.watchdog import boot, diagnosis, helpers
+
+Event = Literal["alarm", "recovered", "ended", "stopped"]
+DEADLINE = 10.0
+RETRY_PAUSES = (0.5, 2.0)
+MAX_TEXT = 2000
+_ENDINGS = {"recovered": "has recovered", "ended": "has ended with its alarm up", "stopped": "was stopped"}
+
+
+@dataclass
+class Notice:
+    event: Event
+    verdict: Verdict  # the alarm's, also when it ends
+    lasted: float = 0.0
+
+    def fields(self) -> dict[str, Any]:
+        """A public format: add to it, never take away."""
+        verdict, host = self.verdict, os.uname().nodename
+        job = f"job {verdict.job[:200]} on {host}"
+        if self.event == "alarm":
+            lead = f"{'ALARM' if verdict.severity == 'critical' else 'Warning'} in {job}:"
+        else:
+            lead = f"The {job} {_ENDINGS[self.event]} after {duration(self.lasted)}. It was:"
+        where = f" Specimen: {verdict.specimen}" if verdict.specimen else ""
+        texts = {
+            "text": f"{lead} {diagnosis.headline(verdict)}{where}",
+            "event": self.event,
+            "job": verdict.job,
+            "host": host,
+            **{
+                name: getattr(verdict, name)
+                for name in ("verdict", "cause", "confidence", "severity", "summary")
+            },
+            "specimen": verdict.specimen or "",
+        }
+        plain = {name: printable(text)[:MAX_TEXT] for name, text in texts.items()}
+        return {"schema": 1, **plain, "culprits": verdict.culprits, "lasted": round(self.lasted, 1)}
+
+
+def send(notice: Notice, settings: Settings, deadline: float = DEADLINE) -> list[str]:
+    """Returns what failed, in lines that hold no secret."""
+    fields = notice.fields()
+    channels = (
+        ("the notify command", _run, settings.notify_command),
+        ("the webhook", _post, settings.webhook),
+    )
+    with ThreadPoolExecutor() as pool:  # side by side, so that a hung one doesn't hold the other up
+        sent = {
+            name: pool.submit(call, target, fields, deadline) for name, call, target in channels if target
+        }
+    return [
+        printable(f"{name} failed: {future.result()}") for name, future in sent.items() if future.result()
+    ]
+
+
+def _run(command: str, fields: dict[str, Any], deadline: float) -> str:
+    """The job's text reaches the command as variables and on its input, so the shell never parses it."""
+    environment = {k: v for k, v in boot.without_hooks(os.environ).items() if not k.startswith(PREFIX)}
+    for name, value in fields.items():
+        text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        environment[f"{PREFIX}NOTICE_{name.upper()}"] = text
+    try:
+        # Files, because what the command leaves running would hold a pipe open.
+        with tempfile.TemporaryFile() as news, tempfile.TemporaryFile() as errors:
+            news.write(msgspec.json.encode(fields) + b"\n")
+            news.seek(0)
+            child = subprocess.Popen(
+                command,
+                shell=True,
+                env=environment,
+                stdin=news,
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                start_new_session=True,
+            )
+            try:
+                code = child.wait(deadline)
+            except subprocess.TimeoutExpired:
+                os.killpg(child.pid, signal.SIGKILL)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(0.5)
+                return f"it was killed after {deadline:g} s"
+            errors.seek(max(errors.seek(0, os.SEEK_END) - MAX_TEXT, 0))
+            last = errors.read(MAX_TEXT).decode(errors="replace").strip().splitlines()[-1:]
+            return ": ".join([f"exit code {code}", *(redact(line)[:200] for line in last)]) if code else ""
+    except OSError as error:
+        return str(error)
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would follow with a GET, and call the lost news a success."""
+
+    def redirect_request(self, *_: object, **__: object) -> None:
+        return None
+
+
+def _post(webhook: str, fields: dict[str, Any], deadline: float) -> str:
+    # A socket's timeout covers neither a name lookup nor an answer that drips.
+    failure = helpers.within(deadline, lambda: _post_with_retries(webhook, fields, deadline))
+    return f"no answer within {deadline:g} s" if failure is None else failure
+
+
+def _post_with_retries(webhook: str, fields: dict[str, Any], deadline: float) -> str:
+    end = time.monotonic() + deadline
+    try:
+        address = Path(webhook).read_text("utf-8-sig", "replace").strip() if webhook[0] == "/" else webhook
+    except OSError as error:
+        return f"{webhook}: {error.strerror}"
+    if not is_web_address(address):
+        return f"{webhook} does not hold one http or https URL" if webhook[0] == "/" else "it is not a URL"
+    request = _request(address, fields)
+    for pause in (*RETRY_PAUSES, deadline):
+        try:
+            urllib.request.build_opener(_NoRedirects).open(request, timeout=deadline + 1).close()
+            return ""
+        except urllib.error.HTTPError as error:
+            failure = f"HTTP status {error.code}"
+            if error.code < 500 and error.code != 429:
+                break
+        except urllib.error.URLError as error:
+            failure = str(error.reason).replace(urlsplit(address).hostname or "", REDACTED)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            failure = type(error).__name__  # its message may quote the URL
+        if time.monotonic() + pause >= end:
+            break
+        time.sleep(pause)
+    return failure
+
+
+def _request(address: str, fields: dict[str, Any]) -> urllib.request.Request:
+    url = urlsplit(address)
+    login, _, host = url.netloc.rpartition("@")
+    headers = {"Content-Type": "application/json", "User-Agent": "wedgewatch"}
+    if login:
+        headers["Authorization"] = f"Basic {base64.b64encode(unquote(login).encode()).decode()}"
+    # Slack reads <...> as a link or a mention, and the underscores of a file's name as emphasis.
+    body = fields | {"text": html.escape(fields["text"], quote=False), "mrkdwn": False}
+    return urllib.request.Request(url._replace(netloc=host).geturl(), msgspec.json.encode(body), headers)

@@ -1,0 +1,62 @@
+"""Keeps a folder of specimens within a count and a size. Only what is plainly our own is removed."""
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from wedgewatch.collectors import specimen
+from wedgewatch.watchdog import side_files
+
+_NAME = re.compile(r"(\d{8}T\d{6}Z)-[\w.-]+-[a-z0-9_]{8}")
+_OUR_FILE = re.compile(r".*\.json|\.draft-\w+|stop\.log")
+BEING_WRITTEN_FOR = 60.0
+
+
+class _Found(NamedTuple):
+    taken: tuple[str, float]
+    size: int
+    being_written: bool
+    path: Path
+
+
+def prune(specimen_dir: Path, keep_specimens: int, keep_megabytes: int, spare: Path | None = None) -> None:
+    """The oldest go first. `spare`, or else the newest, stays whatever its size."""
+    found: list[_Found] = []
+    with contextlib.suppress(OSError):
+        for path in specimen_dir.iterdir():
+            with contextlib.suppress(OSError):
+                found += filter(None, [_if_ours(path)])
+    found.sort(
+        key=lambda each: (spare is not None and each.path.name == spare.name, each.taken), reverse=True
+    )
+    total = 0
+    for number, each in enumerate(found):
+        total += each.size
+        if number and (number >= keep_specimens or total > keep_megabytes << 20) and not each.being_written:
+            shutil.rmtree(each.path, ignore_errors=True)
+
+
+def _if_ours(path: Path) -> _Found | None:
+    """A specimen that someone has renamed, or has added a file to, is theirs."""
+    name, info = _NAME.fullmatch(path.name), path.lstat()
+    if not name or not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid():
+        return None
+    manifest = path / specimen.MANIFEST
+    if manifest.exists():
+        if b'"wedgewatch_specimen"' not in side_files.read(manifest):
+            return None
+        info = manifest.lstat()
+    elif not specimen.is_specimen(path):
+        return None
+    files = [Path(folder, file) for folder, _, names in os.walk(path) for file in names]
+    if not all(_OUR_FILE.fullmatch(file.name) for file in files):
+        return None
+    unfinished = (
+        not (path / specimen.INSTRUMENTS).exists() and 0 <= time.time() - info.st_mtime < BEING_WRITTEN_FOR
+    )
+    return _Found((name[1], info.st_mtime), sum(file.lstat().st_size for file in files), unfinished, path)

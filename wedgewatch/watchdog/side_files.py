@@ -1,0 +1,36 @@
+"""The small files beside a job's rings. Root may be reading another user's, so none is trusted."""
+
+import errno
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+MAX_BYTES = 16 << 20
+
+
+def read(path: Path) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        info = os.fstat(descriptor)
+        if not stat.S_ISREG(info.st_mode) or info.st_size > MAX_BYTES:
+            raise OSError(errno.EINVAL, "not a small regular file", str(path))
+        return os.read(descriptor, info.st_size)
+    finally:
+        os.close(descriptor)
+
+
+def write(path: Path, data: bytes, owner: int, replace: bool = True) -> None:
+    """Whole or not at all, and readable by the job's own watchers. Without `replace`, FileExistsError."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
+    try:
+        with open(descriptor, "wb") as file:
+            if os.geteuid() == 0 != owner:
+                os.fchown(descriptor, owner, -1)
+            file.write(data)
+        if replace:
+            os.replace(draft, path)
+        else:
+            os.link(draft, path, follow_symlinks=False)
+    finally:
+        Path(draft).unlink(missing_ok=True)
