@@ -17,7 +17,9 @@ from wedgewatch.collectors.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 WEDGEWATCH = [sys.executable, "-m", "wedgewatch"]
-DEADLINE = 90.0  # generous, for a busy machine; no test asserts on speed
+DEADLINE = float(
+    os.environ.get("TEST_DEADLINE", 90)
+)  # generous, for a busy machine; no test asserts on speed
 
 
 def poll(condition, what="the condition", seconds=DEADLINE):

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -100,6 +101,21 @@ def _mark_exit(finalising: bool) -> None:
         elif error is not None:
             ring.publish(raised=[vitals.describe_exception(error)])
             ring.words[layout.EXIT_FAILED] = 1
+        if finalising or not _threads_that_keep_it_alive():
+            _finish(ring, finalising)
+        else:  # multiprocessing waits for threads only after its finalisers
+            threading.Thread(target=_finish, args=(ring, False), name="wedgewatch-exit").start()
+
+
+def _threads_that_keep_it_alive() -> list[threading.Thread]:
+    ours = (threading.main_thread(), threading.current_thread())
+    return [thread for thread in threading.enumerate() if not thread.daemon and thread not in ours]
+
+
+def _finish(ring: Ring, finalising: bool) -> None:
+    with state.guarded("the exit mark"):
+        while not finalising and (others := _threads_that_keep_it_alive()):
+            others[0].join()
         ring.words[layout.EXIT_AT] = time.monotonic_ns()
         for callback in on_exit:
             callback(finalising)

@@ -68,11 +68,12 @@ def _reset_lock() -> None:
 os.register_at_fork(after_in_child=_reset_lock)
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_DECORATORS = ("contextlib", "warnings", "_py_warnings")  # their frames lie between a caller and torch
 _library_paths = [
     os.path.join(_PACKAGE, "recorder", ""),
     os.path.join(_PACKAGE, "watchdog", ""),
     os.path.join(_PACKAGE, "__init__.py"),
-    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
+    *(os.path.join(os.path.dirname(os.__file__), f"{name}.py") for name in _DECORATORS),
 ]
 MAX_CODES = 8192
 # By id(code), since hashing a code object is slow: its sites by instruction, or None for library code.

@@ -22,6 +22,8 @@ def hook_when_imported() -> None:
 def _hook(module: Any) -> None:
     torch = sys.modules["torch"]
     names.treat_as_library(os.path.join(os.path.dirname(str(torch.__file__)), ""))
+    if decorators := sys.modules.get("typing_extensions"):
+        names.treat_as_library(str(decorators.__file__))
     state.tracing = torch.compiler.is_dynamo_compiling
     torch_calls.c10d_globals = vars(module)
     bindings = torch._C._distributed_c10d
