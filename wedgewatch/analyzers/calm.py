@@ -98,10 +98,13 @@ def _unfed(strands: Strands, clock: Clock) -> Finding:
     ends = stragglers.chain_ends(strands, strands.job.members)
     stacks = [strand.member.stack_in(d) for strand in ends for d in strand.member.process.dumps]
     parked = len(ends) == 1 and any(stack and frames.is_parked(stack) for stack in stacks)
-    long = any(blocked.lasted >= clock.stall_after for blocked in waits)
+    # An idle server's ranks wait for a message from the one that takes requests, and in nothing else.
+    odd = any(b.op.kind in ("collective", "send") and b.op.name != "broadcast" for b in waits)
+    long = odd and any(blocked.lasted >= clock.stall_after for blocked in waits)
+    asked = strands.job.evidence.trigger == "manual"
     # Nobody waits for work inside init_process_group.
     joining = any(blocked.op.kind == "setup" and blocked.lasted >= SUSPICIOUS_AFTER for blocked in waits)
-    if joining or (parked and long):
+    if asked and (joining or (parked and long)):
         finding = _early_guess(strands, clock)
     elif not waits and any(
         m.age(op.ended) < SUSPICIOUS_AFTER

@@ -137,7 +137,11 @@ def _activity(member: Member, thread: int | None, samples: list[SampledStack]) -
     # A dump also knows the kernel's side, which shows a lock that leaves no Python frame.
     stacks = [stack for dump in member.process.dumps if (stack := member.stack_in(dump, thread))]
     found = [frames.activity(stack) for stack in stacks]
-    return next((doing for doing in found if doing != "compute"), "compute")
+    # With hooks in, a futex below the program's own line is not one of torch's waits.
+    locked = member.recorded and any(
+        "futex" in s.wchan and frames.user_frame(s) is s.frames[0] for s in stacks if s.frames
+    )
+    return next((doing for doing in found if doing != "compute"), "lock" if locked else "compute")
 
 
 def _by_line(samples: list[SampledStack]) -> Counter[str]:

@@ -202,6 +202,15 @@ def _threads_that_could_act(blocked: Blocked, peer: Member) -> tuple[int, set[in
         others.update(
             own.thread for own in peer.recording.ops[-256:] if own.name == op.name and own.thread in live
         )
+    stamps = peer.stamped_waits
+    if (
+        op.kind == "waiting"
+        and peer.working_thread in stamps
+        and stamps[peer.working_thread].op.kind == "idle"
+    ):
+        # It has handed the rest of the step to a thread that waits for the device.
+        matching.update(thread for thread, wait in stamps.items() if wait.op.kind == "sync")
+        others.add(peer.working_thread)
     if not matching:
         # Nobody has done it before, so the main thread is as good a guess as the blocked one.
         return peer.working_thread, {peer.working_thread, peer.main_thread, *others}

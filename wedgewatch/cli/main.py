@@ -1,6 +1,7 @@
 """The `wedgewatch` command."""
 
 import importlib
+import io
 import logging
 import sys
 from collections.abc import Iterable
@@ -44,6 +45,8 @@ def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # cron's locale may lack a character of a file's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     # Only the command that was asked for is imported: `check` has a second, and `triage` runs off Linux.
     build([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)(prog_name="wedgewatch")
