@@ -1,0 +1,69 @@
+"""SGLang's waits that bypass torch.distributed, and its steps."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from wedgewatch.recorder import layout
+from wedgewatch.recorder.engines import collectives
+from wedgewatch.recorder.engines.common import stamped
+from wedgewatch.recorder.engines.hooks import Around, Hook, Part
+
+DETOKENIZER = "detokenizer"
+MANAGERS = "sglang.srt.managers"
+SCHEDULER = f"{MANAGERS}.scheduler:Scheduler"
+_GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
+
+
+def _describe_exchange(exchange: Any) -> tuple[str, Sequence[int]]:
+    return exchange.shm.name, sys.modules["torch.distributed"].get_process_group_ranks(exchange.group)
+
+
+def _exchanging(exchange: Any, *_: Any, **__: Any) -> Around:
+    return collectives.collective("all_gather", exchange, _describe_exchange)
+
+
+_idle_receive = stamped("zmq receive", layout.IDLE)
+SOCKETS = Part(
+    "stamping SGLang's sockets",
+    (
+        # The hooks go on these modules' own copies of the function, which only their top loops call.
+        Hook(f"{MANAGERS}.detokenizer_manager:sock_recv", _idle_receive),
+        Hook(f"{MANAGERS}.multi_tokenizer_mixin:sock_recv", _idle_receive, optional=True),
+        Hook(
+            f"{MANAGERS}.scheduler_components.idle_sleeper:IdleSleeper.maybe_sleep",
+            _idle_receive,
+            optional=True,
+        ),
+    ),
+)
+PARTS = (
+    SOCKETS,
+    Part(
+        "stamping SGLang's steps",
+        (
+            Hook(f"{SCHEDULER}.get_next_batch_to_run", stamped("get_next_batch_to_run")),
+            Hook(f"{SCHEDULER}.run_batch", stamped("run_batch")),
+            Hook(f"{SCHEDULER}.process_batch_result", stamped("process_batch_result")),
+        ),
+    ),
+    Part(
+        "stamping SGLang's own collectives",
+        (
+            # pynccl, custom all-reduce and symmetric memory all lie below these.
+            Hook(f"{_GROUP}._all_reduce_out_place", collectives.on_coordinator("all_reduce")),
+            Hook(f"{_GROUP}._all_reduce_in_place", collectives.on_coordinator("all_reduce")),
+            Hook(f"{_GROUP}._all_gather_into_tensor", collectives.on_coordinator("all_gather")),
+            Hook(f"{_GROUP}._reduce_scatter_tensor", collectives.on_coordinator("reduce_scatter", 1)),
+            Hook(f"{_GROUP}.send", collectives.sending),
+            Hook(f"{_GROUP}.recv", collectives.receiving),
+            Hook(f"{_GROUP}.broadcast_object", collectives.broadcasting_object),
+            Hook(
+                f"{MANAGERS}.scheduler_components.shm_tag_exchange:ShmTagExchange.allgather",
+                _exchanging,
+                optional=True,
+            ),
+        ),
+        reads=tuple(f"{_GROUP}.{name}" for name in ("unique_name", "ranks", "mq_broadcaster")),
+    ),
+)

@@ -1,0 +1,114 @@
+"""The adapter for vLLM: its processes and its long phases. Its work and its waits are beside it."""
+
+import multiprocessing
+import os
+import sys
+from typing import Any
+
+from wedgewatch.recorder import calls
+from wedgewatch.recorder.engines import common, vllm_waits, vllm_work
+from wedgewatch.recorder.engines.common import START_UP, grace
+from wedgewatch.recorder.engines.hooks import Around, Hook, Part
+
+# Independent replicas are configured as servers of their own, so the engine core tells its workers.
+_IN_DATA_PARALLEL = "WEDGEWATCH_IN_DATA_PARALLEL"
+_GROUPS = "vllm.distributed.parallel_state"
+_CORE = "vllm.v1.engine.core:EngineCore"
+_WORKER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
+_PARALLEL = "vllm.config.parallel:ParallelConfig"
+
+_paused = common.HeldGrace(common.UNTIL_RELEASED)
+
+
+def _declare_in_replica(role: str, name: str, parallel: Any) -> None:
+    # Replicas that share experts step together, so a long phase of one holds up all.
+    together = parallel.data_parallel_size > 1
+    common.declare(role, name, "" if together else vllm_work.replica_at(parallel.data_parallel_index))
+    common.place(dp=_data_parallel(parallel))
+
+
+def _data_parallel(parallel: Any) -> tuple[int, int]:
+    return parallel.data_parallel_index, 2 if _IN_DATA_PARALLEL in os.environ else parallel.data_parallel_size
+
+
+def _starting_front_end(*_: Any, **__: Any) -> Around:
+    common.declare("api_server", "APIServer")
+    return calls.Grace("starting", START_UP)
+
+
+def _starting_core(executor: Any, vllm_config: Any, *_: Any, **__: Any) -> Around:
+    """The plugin loads inside EngineCore's constructor, and this is the first call after that."""
+    if "_DP" in multiprocessing.current_process().name:
+        os.environ[_IN_DATA_PARALLEL] = "1"
+    _declare_in_replica(vllm_waits.CORE, "EngineCore", vllm_config.parallel_config)
+    return calls.Grace("loading weights", START_UP)
+
+
+def _starting_worker(worker: Any, *_: Any, **__: Any) -> None:
+    _declare_in_replica("worker", "Worker", worker.vllm_config.parallel_config)
+
+
+def _place_worker(worker: Any, *_: Any, **__: Any) -> None:
+    pp, tp = sys.modules[_GROUPS].get_pp_group(), sys.modules[_GROUPS].get_tp_group()
+    common.place(
+        dp=_data_parallel(worker.vllm_config.parallel_config),
+        pp=(pp.rank_in_group, pp.world_size),
+        tp=(tp.rank_in_group, tp.world_size),
+    )
+
+
+def _shutting_down(front_end: Any, *_: Any, **__: Any) -> None:
+    """It also runs after the engine has died, and on a front end that failed to start."""
+    if hasattr(front_end, "output_handler") and not front_end.errored:
+        common.closing()
+
+
+def _pausing(scheduler: Any, pause_state: Any, *_: Any, **__: Any) -> None:
+    _paused.hold(None if pause_state.name == "UNPAUSED" else "paused or asleep")
+
+
+PARTS = (
+    Part(
+        "naming vLLM's processes",
+        (
+            Hook("vllm.v1.engine.async_llm:AsyncLLM.__init__", _starting_front_end),
+            Hook("vllm.v1.executor.abstract:Executor.__init__", _starting_core),
+            Hook(f"{_WORKER}.init_device", _starting_worker, _place_worker),
+        ),
+        reads=(
+            f"{_WORKER}.vllm_config",
+            f"{_PARALLEL}.data_parallel_index",
+            f"{_PARALLEL}.data_parallel_size",
+            f"{_GROUPS}:get_pp_group",
+            f"{_GROUPS}:get_tp_group",
+            f"{_GROUPS}:GroupCoordinator.rank_in_group",
+        ),
+    ),
+    Part(
+        "noticing vLLM's shutdown",
+        (Hook("vllm.v1.engine.async_llm:AsyncLLM.shutdown", _shutting_down),),
+        reads=(
+            "vllm.v1.engine.async_llm:AsyncLLM.errored",
+            "vllm.v1.engine.async_llm:AsyncLLM.output_handler",
+        ),
+    ),
+    Part(
+        "grace for vLLM's warm-up",
+        (Hook(f"{_CORE}._initialize_kv_caches", grace("warming up and capturing graphs", START_UP)),),
+    ),
+    Part(
+        "grace for vLLM's sleep and weight updates",
+        (
+            Hook("vllm.v1.core.sched.scheduler:Scheduler.set_pause_state", after=_pausing),
+            # Weight updates and reloads all come through this.
+            Hook(f"{_CORE}.collective_rpc", grace("a call to every worker, such as a weight update")),
+            Hook(f"{_CORE}.add_lora", grace("loading weights"), optional=True),
+            Hook(f"{_CORE}.save_sharded_state", grace("saving weights"), optional=True),
+            Hook(f"{_CORE}.profile", grace("writing a profile"), optional=True),
+        ),
+        reads=("vllm.v1.core.sched.interface:PauseState.UNPAUSED",),
+        stops_clock=True,
+    ),
+    *vllm_work.PARTS,
+    *vllm_waits.PARTS,
+)
