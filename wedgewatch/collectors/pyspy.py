@@ -20,6 +20,11 @@ from wedgewatch.evidence.stacks import Profile, SampledStack, Stack, StackDump
 _ATTEMPTS = 4  # a read of a running process now and then meets a frame that is being changed
 _SAMPLES_PER_SECOND = 25
 _SECONDS_TO_ATTACH = 5.0
+# Found at import, since sysconfig fails when several threads use it for the first time at once.
+_SCRIPT_FOLDERS = (
+    sysconfig.get_path("scripts"),
+    sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")),
+)
 _DENIED = re.compile(r"permission denied|operation not permitted", re.IGNORECASE)
 
 
@@ -31,8 +36,7 @@ def find_py_spy() -> str:
     """A service's PATH often lacks its own environment, so that is searched first."""
     folders = [
         os.path.dirname(sys.executable),
-        sysconfig.get_path("scripts"),
-        sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")),
+        *_SCRIPT_FOLDERS,
         *os.get_exec_path(),
     ]
     if found := shutil.which("py-spy", path=os.pathsep.join(folder for folder in folders if folder)):

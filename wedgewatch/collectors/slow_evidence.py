@@ -92,6 +92,8 @@ def _run_all(tasks: list[tuple[str, str, Callable[[], None]]], missing: dict[str
             missing[f"{instrument}: the process ended during the capture"].append(whom)
         except (Unavailable, InputError, OSError, psutil.Error) as error:
             missing[f"{instrument}: {error}"].append(whom)
+        except Exception as error:  # nobody reads this process's stderr, and no instrument may fail unseen
+            missing[f"{instrument}: a fault in wedgewatch ({error!r})"].append(whom)
 
     threads = [threading.Thread(target=run, args=task, daemon=True) for task in tasks]
     deadline = time.monotonic() + DEADLINE
