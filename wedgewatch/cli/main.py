@@ -17,6 +17,9 @@ COMMANDS = {
     "run": "run",
     "triage": "triage",
     "capture": "capture",
+    "check": "check",
+    "top": "top.command",
+    "doctor": "doctor.command",
 }
 
 

@@ -1,0 +1,206 @@
+"""`wedgewatch check`."""
+
+import os
+import sys
+import time
+import urllib.parse
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperCommand
+
+from wedgewatch.cli import check_output, options
+from wedgewatch.evidence.text import printable
+from wedgewatch.recorder import layout
+from wedgewatch.recorder.settings import ACTIONS, Settings, report_misspelt_variables, variable
+from wedgewatch.watchdog.monitor.results import Outcome, Request
+
+if TYPE_CHECKING:
+    from wedgewatch.watchdog.monitor.round import Round
+
+DEADLINE = 30.0
+LONGEST_DEADLINE = 3600.0
+LONGEST_START = 3.0  # a shell that has run for long may have turned into this process by exec
+TO_FINISH = 0.2  # seconds, for printing and exiting
+UNKNOWN = check_output.EXIT_CODES["unknown"]
+
+
+class Command(TyperCommand):
+    """The usual exit code of a wrong flag, 2, means "critical" here, and would fail a liveness probe."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        probe = "--probe" in args
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if not hasattr(error, "format_message"):
+                raise
+            _refuse(error.format_message(), probe)
+
+
+def _refuse(message: str, probe: bool) -> NoReturn:
+    print(f"WEDGEWATCH UNKNOWN - {printable(message)}".replace("|", r"\x7c"))
+    options.fail(message, 0 if probe else UNKNOWN)
+
+
+def check(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.")] = False,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", "-q", help="Print only when the state has changed, for cron's mail.")
+    ] = False,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="For liveness probes: exit 2 where a stop would act, else 0.")
+    ] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Add a report on each job.")] = False,
+    deadline: Annotated[
+        float | None,
+        typer.Option(
+            "--deadline",
+            "--timeout",
+            metavar="S",
+            help="End within so many seconds, whatever hangs.",
+            show_default=f"{DEADLINE:g}, plus --kill-after for a stop",
+        ),
+    ] = None,
+    action: Annotated[
+        str, typer.Option(metavar="|".join(ACTIONS), help="What an alarm does. No variable sets this one.")
+    ] = "capture",
+    stop_after: options.StopAfter = None,
+    kill_after: options.KillAfter = None,
+    dry_run: options.DryRun = None,
+    metrics_url: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="The /metrics of a vLLM or SGLang server without hooks."),
+    ] = None,
+    pid: Annotated[
+        list[int] | None,
+        typer.Option(help="Check this process and its descendants, and search for no others."),
+    ] = None,
+    stall_after: Annotated[
+        float | None,
+        typer.Option(
+            metavar="S",
+            help="For jobs without hooks: seconds without a token that make a stall.",
+            show_default=f"{Settings.stall_after:g}",
+        ),
+    ] = None,
+    notify_command: options.NotifyCommand = None,
+    webhook: options.Webhook = None,
+    metrics_file: options.MetricsFile = None,
+    keep_specimens: options.KeepSpecimens = None,
+    keep_megabytes: options.KeepMegabytes = None,
+    run_dir: options.RunDir = None,
+    specimen_dir: options.SpecimenDir = None,
+) -> None:
+    """One look at this host, for cron. Exit 0 OK, 1 warning, 2 critical, 3 unknown."""
+    from wedgewatch.watchdog.monitor import round  # Linux only, unlike `triage`
+
+    began = _process_start()
+    report_misspelt_variables()
+    try:
+        settings = Settings.resolve(
+            action=action,
+            stall_after=stall_after,
+            stop_after=stop_after,
+            kill_after=kill_after,
+            dry_run=dry_run or None,
+            notify_command=notify_command,
+            webhook=webhook,
+            metrics_file=metrics_file,
+            keep_specimens=keep_specimens,
+            keep_megabytes=keep_megabytes,
+            run_dir=run_dir,
+            specimen_dir=specimen_dir,
+        )
+    except ValueError as error:
+        name, _, rest = str(error).partition(" ")
+        _refuse(f"--{name.replace('_', '-')} {rest}", probe)
+    if deadline is None:
+        deadline = DEADLINE + (settings.kill_after if settings.action == "stop" else 0)
+    elif not 1 <= deadline <= LONGEST_DEADLINE:
+        _refuse(f"--deadline must be from 1 to {LONGEST_DEADLINE:g} seconds, not {deadline:g}", probe)
+    for url in metrics_url or ():
+        if not _is_plain_url(url):
+            _refuse("--metrics-url must look like http://127.0.0.1:8000/metrics, with no password", probe)
+    request = Request(
+        settings,
+        deadline=max(began + deadline - TO_FINISH, time.monotonic() + TO_FINISH),
+        whole_host=not (_is_chosen("run_dir", run_dir) or pid),
+        run_dir_chosen=_is_chosen("run_dir", run_dir),
+        specimen_dir_chosen=_is_chosen("specimen_dir", specimen_dir),
+        stop_after=stop_after,
+        probe=probe,
+        pids=tuple(pid or ()),
+        metrics_urls=tuple(dict.fromkeys(metrics_url or ())),
+    )
+    try:
+        result = round.run(request, quiet)
+    except Exception as error:  # a traceback's exit code would read as a warning, and fail a probe
+        result = round.Round(Outcome(problems=[f"anything, since the check failed: {error!r}"]), changed=True)
+    code = check_output.EXIT_CODES[result.outcome.state]
+    if probe:
+        code = 2 if any(job.would_stop for job in result.outcome.jobs) else 0
+    if not quiet or (code if probe else result.changed):
+        try:
+            _show(result, request, code, time.monotonic() - began, as_json, verbose)
+            sys.stdout.flush()
+        except OSError:  # a closed pipe or a full disk must not change the exit code
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    raise typer.Exit(code)
+
+
+def _process_start() -> float:
+    """The deadline counts from when cron started us, imports included."""
+    ticks = int(layout.stat_fields(os.getpid())[layout.STAT_START_TICKS])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.monotonic() - min(age, LONGEST_START)
+
+
+def _is_chosen(setting: str, flag: Path | None) -> bool:
+    return flag is not None or bool(os.environ.get(variable(setting)))
+
+
+def _is_plain_url(url: str) -> bool:
+    try:
+        parts = urllib.parse.urlsplit(url)
+        return (
+            parts.scheme in ("http", "https")
+            and bool(parts.hostname)
+            and parts.port != 0
+            and not parts.username
+        )
+    except ValueError:
+        return False
+
+
+def _show(result: "Round", request: Request, code: int, seconds: float, as_json: bool, verbose: bool) -> None:
+    outcome = result.outcome
+    ends = [
+        f"{check_output.name_of(change.job)} has {change.event}."
+        for change in result.changes
+        if change.event in ("recovered", "ended")
+    ]
+    text = " ".join(
+        [check_output.describe(outcome) or _nothing_found(request), *ends[: check_output.MOST_JOBS]]
+    )
+    for line in result.troubles:
+        print(f"wedgewatch: {printable(line)}", file=sys.stderr)
+    if as_json:
+        print(check_output.as_json(outcome, text, code, seconds))
+        return
+    print(check_output.status_line(outcome, text, seconds), flush=True)
+    for job in outcome.jobs:
+        if verbose and job.verdict:
+            from wedgewatch.cli import report
+
+            print(f"\n{printable(check_output.name_of(job))}", flush=True)
+            report.show(job.verdict)
+        for line in job.notes if verbose or job.state != "ok" else ():
+            print(f"wedgewatch: {printable(line)}", file=sys.stderr)
+
+
+def _nothing_found(request: Request) -> str:
+    if request.whole_host:
+        return "No job is running." if os.geteuid() == 0 else "No job of this user is running."
+    return f"No job has a ring in {request.settings.run_dir}."

@@ -1,0 +1,1 @@
+"""`wedgewatch top`."""

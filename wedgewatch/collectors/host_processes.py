@@ -1,0 +1,194 @@
+"""Finds torch, vLLM and SGLang jobs among a host's processes, and the folders of those that have rings.
+
+Reading /proc of a process that is stuck in a driver can block for ever: call this under a deadline.
+"""
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from wedgewatch.collectors import host_folders, processes
+from wedgewatch.evidence.base import InputError
+from wedgewatch.evidence.process import Process
+from wedgewatch.recorder import layout
+
+ENGINE_TITLE = re.compile(r"(?i)(vllm|sglang)::")
+_RING = re.compile(rb" (/.*)/\d+-[0-9a-f]+" + re.escape(layout.SUFFIX.encode()) + rb"\n")
+# torch names the threads that a process group starts.
+_GROUP_THREADS = ("pt_gloo", "gloo_tcp", "pt_nccl")
+_OUR_OWN = {"WEDGEWATCH_HELPER", "WEDGEWATCH_DRILL"}  # a capture, or the job that `doctor` wedges
+
+
+class Family(msgspec.Struct):
+    """The processes of a job that has no rings."""
+
+    pids: list[int]  # the oldest first
+    owner: int
+    ranks: dict[int, int] = {}  # by pid, where a launcher has set them
+
+
+class Scan(msgspec.Struct):
+    run_folders: list[str] = []
+    families: list[Family] = []
+
+
+@dataclass
+class _Seen:
+    pid: int
+    parent: int
+    started: int
+    owner: int
+    folders: list[str]
+    distributed: bool
+    variables: dict[str, str] = field(repr=False)
+
+    @property
+    def rendezvous(self) -> tuple[str, str] | None:
+        address, port = self.variables.get("MASTER_ADDR"), self.variables.get("MASTER_PORT")
+        return (address, port) if address and port and "RANK" in self.variables else None
+
+
+def scan() -> Scan:
+    """All that this user may read; as root, everybody's."""
+    seen = _look_at(pid for pid in psutil.pids() if _may_be_python(pid))
+    groups: dict[object, list[_Seen]] = defaultdict(list)
+    for process in seen.values():
+        root = process
+        while root.parent in seen and seen[root.parent].owner == root.owner:
+            root = seen[root.parent]
+        groups[root.owner, _what_joins(root)].append(process)
+    return Scan(
+        sorted({folder for process in seen.values() for folder in process.folders}),
+        [
+            _family(group)
+            for group in groups.values()
+            if any(process.distributed for process in group) and not any(process.folders for process in group)
+        ],
+    )
+
+
+def scan_named(pids: Sequence[int]) -> Scan:
+    """The given processes and their descendants as one job, whatever they run."""
+    members: dict[int, None] = {}
+    for pid in pids:
+        try:
+            children = psutil.Process(pid).children(recursive=True)
+        except (psutil.NoSuchProcess, ValueError, OverflowError):
+            raise InputError(f"there is no process {pid}") from None
+        members |= dict.fromkeys([pid, *(child.pid for child in children)])
+    seen = _look_at(filter(_may_be_python, members), only_torch=False)
+    if not seen:
+        raise InputError(f"found no Python process that this user may read at or below pid {pids[0]}")
+    folders = sorted({folder for process in seen.values() for folder in process.folders})
+    return Scan(folders, [] if folders else [_family(list(seen.values()))])
+
+
+def _what_joins(root: _Seen) -> object:
+    """Ranks that a shell or srun has started have no torch process above them."""
+    if root.rendezvous:
+        with contextlib.suppress(OSError):  # containers each have a loopback of their own
+            return root.rendezvous, os.stat(f"/proc/{root.pid}/ns/net").st_ino
+    if root.parent > 1 and _has_process_group(root.pid) and not ENGINE_TITLE.match(_title(root.pid)):
+        return "children of", root.parent
+    return root.pid
+
+
+def _may_be_python(pid: int) -> bool:
+    try:
+        return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        return False
+
+
+def _look_at(pids: Iterable[int], only_torch: bool = True) -> dict[int, _Seen]:
+    seen = {}
+    for pid in pids:
+        with contextlib.suppress(OSError, psutil.Error):
+            maps = Path(f"/proc/{pid}/maps").read_bytes()
+            folders = [_from_here(pid, os.fsdecode(folder)) for folder in _ring_folders(maps)]
+            engine = bool(ENGINE_TITLE.match(_title(pid)))
+            if folders or engine or b"/libtorch" in maps or not only_torch:
+                fields, variables = layout.stat_fields(pid), psutil.Process(pid).environ()
+                if not _OUR_OWN.isdisjoint(variables):
+                    continue
+                seen[pid] = process = _Seen(
+                    pid,
+                    parent=int(fields[1]),
+                    started=int(fields[layout.STAT_START_TICKS]),
+                    owner=host_folders.owner_of(pid) or 0,
+                    folders=folders,
+                    distributed=engine or _has_process_group(pid),
+                    variables=variables,
+                )
+                process.distributed |= process.rendezvous is not None
+    return seen
+
+
+def _ring_folders(maps: bytes) -> list[bytes]:
+    return _RING.findall(maps) if layout.SUFFIX.encode() + b"\n" in maps else []
+
+
+def _from_here(pid: int, folder: str) -> str:
+    """A container's folder is reached through its process."""
+    through = f"/proc/{pid}/root{folder}"
+    return folder if host_folders.identity(Path(folder)) == host_folders.identity(Path(through)) else through
+
+
+def _title(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace")
+    return ""
+
+
+def _has_process_group(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return any(_title(int(tid)).startswith(_GROUP_THREADS) for tid in os.listdir(f"/proc/{pid}/task"))
+    return False
+
+
+def _family(group: list[_Seen]) -> Family:
+    group.sort(key=lambda process: (process.started, process.pid))
+    family = Family([process.pid for process in group], group[0].owner)
+    by_pid = {process.pid: process for process in group}
+    for process in group:
+        rank, parent = process.variables.get("RANK", ""), by_pid.get(process.parent)
+        # A rank's children inherit its variables.
+        if rank.isdecimal() and len(rank) < 8 and not (parent and parent.variables.get("RANK") == rank):
+            family.ranks[process.pid] = int(rank)
+    if len(set(family.ranks.values())) < max(len(family.ranks), 2):
+        family.ranks = {}  # several worlds, or one variable that a whole tree has inherited
+    return family
+
+
+def describe(family: Family) -> list[Process]:
+    """Those of its processes that still exist, with the ranks that variables or titles give."""
+    from wedgewatch.collectors.sources.positions import rank_by_position
+    from wedgewatch.collectors.sources.prefixes import position_in
+
+    found = []
+    for pid in family.pids:
+        with contextlib.suppress(psutil.Error, OSError):
+            process = processes.describe_pid(pid)
+            process.rank = family.ranks.get(pid)
+            if ENGINE_TITLE.match(process.name):
+                process.position = dict(position_in(process.name))
+            found.append(process)
+    rank_by_position(found, tp_size=1)
+    return found
+
+
+def listens_on(family: Family, port: int) -> bool:
+    for pid in family.pids:
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            sockets = (getattr(process, "net_connections", None) or process.connections)("tcp")
+            if any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets):
+                return True
+    return False

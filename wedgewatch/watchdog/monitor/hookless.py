@@ -1,0 +1,134 @@
+"""Checks a job that has no rings, from its process states, repeated stacks, GPUs and metrics."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from wedgewatch.collectors import engine_metrics, host_folders, host_processes, processes, pyspy
+from wedgewatch.collectors.host_processes import Family
+from wedgewatch.collectors.instrument import Unavailable
+from wedgewatch.evidence.process import Evidence, Process
+from wedgewatch.watchdog.monitor import acts, gpus, hookless_rules
+from wedgewatch.watchdog.monitor.results import JobReport, Part, Request, Trace
+
+SAMPLES = 3
+INTERVAL = 1.0
+PARALLEL_DUMPS = 8
+METRICS_SECONDS = 5.0
+LESS_IS_KNOWN = (
+    "It has no hooks, so who waits for whom is unknown, a livelock looks like work, and it is never"
+    " stopped: start it under `wedgewatch run`."
+)
+
+
+def check_jobs(families: Sequence[Family], request: Request, earlier: dict[str, JobReport]) -> Iterator[Part]:
+    """All at once, so that many jobs take as long as one."""
+    looks = [_Look(family) for family in families]
+    for url in request.metrics_urls:
+        owner = next((look for look in looks if look.serves(url)), None)
+        if owner is None and len(looks) == len(request.metrics_urls) == 1 and request.pids:
+            owner = looks[0]
+        if owner is None or owner.url:
+            looks.append(owner := _Look(None))
+        owner.url = url
+    left = request.deadline - time.monotonic()
+    pool = ThreadPoolExecutor(PARALLEL_DUMPS + 1)  # never joined: the worker's end ends its threads
+    readings = pool.submit(gpus.sample, request.deadline) if families else None
+    for number in range(SAMPLES):
+        began = time.monotonic()
+        steps = [step for look in looks for step in look.sample(pool, min(METRICS_SECONDS, left / 5))]
+        for step in steps:
+            step.result()
+        if number < SAMPLES - 1:
+            time.sleep(max(min(INTERVAL, left / 5) - (time.monotonic() - began), 0))
+    for look in looks:
+        look.evidence.gpus, gpu_trouble = readings.result() if readings and look.family else ([], "")
+        yield from look.judge(request, earlier.get(look.key), gpu_trouble)
+
+
+class _Look:
+    def __init__(self, family: Family | None) -> None:
+        self.family = family
+        self.evidence = Evidence(host_processes.describe(family) if family else [])
+        self.url = ""
+        self.loads: list[tuple[float, dict[str, engine_metrics.Load]]] = []
+        self.metrics_trouble = ""
+        self.unread: dict[str, str] = {}  # by process id
+        self.ran: set[str] = set()  # seen in a state other than stopped
+
+    @property
+    def key(self) -> str:
+        first = next(iter(self.evidence.processes), None)
+        return f"{first.pid}:{first.start_ticks}" if first else engine_metrics.without_secrets(self.url)
+
+    def serves(self, url: str) -> bool:
+        port = engine_metrics.local_port(url)
+        return bool(self.family and port and host_processes.listens_on(self.family, port))
+
+    def sample(self, pool: ThreadPoolExecutor, seconds: float) -> list[Future[None]]:
+        steps = [pool.submit(self._fetch, seconds)] if self.url and not self.metrics_trouble else []
+        return steps + [pool.submit(self._dump, process, seconds) for process in self.evidence.processes]
+
+    def _fetch(self, seconds: float) -> None:
+        try:
+            loads = engine_metrics.fetch(self.url, seconds)
+            self.loads.append((time.monotonic(), loads))
+        except Unavailable as error:
+            self.metrics_trouble = str(error)
+
+    def _dump(self, process: Process, seconds: float) -> None:
+        process.status = processes.status_of(process.pid or 0, process.start_ticks)
+        if process.status.state != "stopped":
+            self.ran.add(process.id)
+        if process.status.state != "gone" and process.id not in self.unread:
+            try:  # without native frames, which would pause a server that may be healthy
+                process.dumps.append(pyspy.dump(process.pid or 0, deadline=seconds))
+            except Unavailable as error:
+                self.unread[process.id] = str(error)
+
+    def judge(self, request: Request, earlier: JobReport | None, gpu_trouble: str) -> Iterator[Part]:
+        evidence = self.evidence
+        for process in evidence.processes:
+            if process.status and process.status.state == "stopped" and process.id in self.ran:
+                process.status.state = "sleeping"  # only in passing, as far as is known
+        # Workers come and go in a healthy job, and without an exit mark an end says nothing.
+        evidence.processes = [p for p in evidence.processes if p.status and p.status.state != "gone"]
+        if self.metrics_trouble:
+            yield Part(problem=f"the metrics at {self.metrics_trouble}")
+        if not evidence.processes and not self.loads:
+            return
+        first = next(iter(evidence.processes), None)
+        evidence.job = f"{first.name}-{first.pid}" if first else self.key
+        unread = [self.unread[p.id] for p in evidence.processes if p.id in self.unread and not p.dumps]
+        evidence.missing += [f"stacks: {reason}" for reason in unread[:1]]
+        evidence.missing += [f"GPU samples: {gpu_trouble}"] if gpu_trouble else []
+        trace = earlier.trace if earlier and earlier.trace else Trace()
+        verdict, trace = hookless_rules.judge(evidence, self.loads, trace, request.settings.stall_after)
+        report = JobReport(
+            key=self.key,
+            name=evidence.job,
+            user=host_folders.user_name(self.family.owner) if self.family else "",
+            hooks=False,
+            notes=[LESS_IS_KNOWN],
+            trace=trace,
+        )
+        acts.judge_as(report, verdict, evidence, request)
+        if report.state == "ok" and gpus.HUNG in gpu_trouble:
+            report.state, report.summary = "warning", "NVML does not answer, as on a sick GPU."
+            report.notes.append(gpu_trouble)
+        elif report.state == "ok" and not self.loads and not any(p.dumps for p in evidence.processes):
+            report.state, report.summary = (
+                "unknown",
+                "Its stacks can't be read, so only its states are known.",
+            )
+            report.notes += unread[:1]
+        if verdict.severity != "ok":
+            same = earlier if earlier and earlier.episode else None
+            report.episode, report.specimen = (
+                (same.episode, same.specimen) if same else (time.monotonic(), None)
+            )
+            yield Part(report)
+            if verdict.wedged and not report.specimen:
+                acts.take_specimen(report, evidence, [], request.settings.specimen_dir, request)
+            verdict.specimen = report.specimen
+        yield Part(report)

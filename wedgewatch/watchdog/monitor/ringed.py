@@ -1,0 +1,54 @@
+"""Checks the jobs of one run folder. It runs in a worker, and changes that process's folder and user."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from wedgewatch.collectors import host_folders
+from wedgewatch.collectors.run_folder import RunFolder
+from wedgewatch.evidence.base import InputError
+from wedgewatch.recorder import layout
+from wedgewatch.watchdog.monitor.job_check import JobCheck
+from wedgewatch.watchdog.monitor.results import JobReport, Part, Request
+
+MOST_PROBLEMS = 5
+_HERE = Path("/proc/self/cwd")
+
+
+def check_folder(path: Path, request: Request, earlier: dict[str, JobReport]) -> Iterator[Part]:
+    descriptor = host_folders.open_folder(path)
+    if descriptor is None:
+        return
+    # A container's root is not ours, and the paths in its rings mean something else here.
+    ours = os.fstat(descriptor).st_uid == os.geteuid() and path.parts[1:2] != ("proc",)
+    if not ours:  # its owner may swap it for a link at any moment, so its name is used no more
+        os.fchdir(descriptor)
+    folder = RunFolder(path if ours else _HERE)
+    checks = []
+    for job in host_folders.vetted_jobs(folder):
+        try:
+            check = JobCheck(job, request, earlier, trusted=ours and job.rings[0].owner == os.geteuid())
+            if not check.remove_if_spent():
+                checks.append(check)
+                yield Part(check.report)
+        except Exception as error:  # whatever one ring holds, the other jobs are still judged
+            reason = str(error) if isinstance(error, InputError) else f"it can't be judged: {error!r}"
+            folder.problems.append(f"{job.rings[0].path}: {reason}")
+    # A ring that has gone since it was listed belonged to a job that has just ended.
+    problems = sorted(line for line in folder.problems if os.path.lexists(_ring_named_in(line)))
+    for line in problems[:MOST_PROBLEMS]:
+        yield Part(problem=line.replace(str(_HERE), str(path)))
+    if len(problems) > MOST_PROBLEMS:
+        yield Part(problem=f"{path}: {len(problems) - MOST_PROBLEMS} more rings can't be used")
+    # Every job has been reported, and has its evidence kept, before the slow steps of any.
+    for step in (JobCheck.follow_episode, JobCheck.ask_gpus, JobCheck.decide):
+        for check in checks:
+            try:
+                step(check)
+            except (InputError, FileNotFoundError) as error:
+                check.report.notes.append(f"Its rings went away during the check: {error}")
+            yield Part(check.report)
+
+
+def _ring_named_in(problem: str) -> str:
+    return "".join(problem.partition(f"{layout.SUFFIX}: ")[:2]).removesuffix(": ")
