@@ -8,6 +8,7 @@ from wedgewatch.analyzers import (
     context,
     cycles,
     deaths,
+    flight,
     mismatch,
     next_steps,
     roles,
@@ -70,6 +71,8 @@ def _conclude(job: Job) -> tuple[Strands, list[Clock], Finding]:
     if not any(member.recorded for member in job.members):
         return strands, running, stacks_only.judge(job)
     finding = _first_that_fits(strands, running)
+    if finding is None and flight.applies(job):
+        finding = flight.judge(strands)
     if finding is None and all(member.gone for member in job.working or job.members):
         job.rewind()
         strands, running = Strands(job), clocks(job)

@@ -3,7 +3,7 @@
 from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.gpu import GpuState, gpu_state, gpus_of
 from wedgewatch.analyzers.member import Member
-from wedgewatch.analyzers.phrases import at, duration, fold_waits, sentence, verb, who
+from wedgewatch.analyzers.phrases import at, fold_waits, how_long, sentence, verb, who
 from wedgewatch.analyzers.strands import Blocked, Strands
 
 
@@ -14,7 +14,7 @@ def describe(strands: Strands, inside: list[Blocked]) -> Finding:
     states: dict[Member, set[GpuState]] = {
         member: set(map(gpu_state, gpus[member])) for member in job.members
     }
-    lasted = duration(min(blocked.lasted for blocked in inside))
+    lasted = how_long(*inside)
     waits = fold_waits(job, inside)
 
     faulty = [member for member in members if any(gpu.faults for gpu in gpus[member])]

@@ -44,8 +44,11 @@ def _first_that_fits(job: Job, member: Member, thread: int | None) -> Cause:
         return Cause("stopped", "stopped" if member.state == "stopped" else "held by a debugger")
     if member.placeholder:
         return Cause("never_arrived", "yet to arrive")
+    if not recording.waits and (unstarted := _unstarted(job, member)):
+        return unstarted
     if recording.source != "ring" and not member.process.dumps and not samples and not stamp:
-        return Cause("absent", "absent")  # another tool's record shows only that it hasn't come
+        # Another tool's record shows only that it hasn't come, and where it was last.
+        return Cause("absent", "absent, and last seen" if where(member, thread) else "absent")
     if recording.gc_since and member.age(recording.gc_since) >= FROZEN_AFTER:
         return Cause(
             "gc", f"{duration(member.age(recording.gc_since))} into a garbage collection", may_pass=True
@@ -84,6 +87,21 @@ def _first_that_fits(job: Job, member: Member, thread: int | None) -> Cause:
         return Cause("slow", "slow all over, and last seen")
     # Only a profile tells slow from stuck in a process that runs.
     return Cause("busy", "busy") if not samples and member.state == "running" else Cause("stuck", "stuck")
+
+
+def _unstarted(job: Job, member: Member) -> Cause | None:
+    """It has enqueued ops that no other op holds up, and its device doesn't get through them."""
+    lagging = {g.name for g in member.recording.groups if g.started is not None and g.started < g.entered}
+    ops = (op for op in member.recording.ops if op.state == "enqueued" and op.group in lagging)
+    op = next(ops, None) if lagging else None
+    if op is None or (view := job.view(member, op.group)) is None:
+        return None
+    own, furthest = view.parts[member], max(part.completed or 0 for part in view.parts.values())
+    counts = (
+        f"Rank {member.rank} has enqueued {own.entered:,} collectives on {view.title} and completed"
+        f" {own.completed or 0:,}; its peers have completed up to {furthest:,}."
+    )
+    return Cause("device", "stalled on the GPU", op.site, evidence=[counts])
 
 
 def is_computing(job: Job, member: Member) -> bool:

@@ -4,7 +4,7 @@ from wedgewatch.analyzers import alignment
 from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.graph import WaitGraph
 from wedgewatch.analyzers.member import Member
-from wedgewatch.analyzers.phrases import duration, fold_waits, sentence, verb, who
+from wedgewatch.analyzers.phrases import fold_waits, how_long, sentence, verb, who
 from wedgewatch.analyzers.strands import Blocked, Strand, Strands
 
 
@@ -22,7 +22,7 @@ def find(strands: Strands, stalled: bool) -> Finding | None:
     waits = [blocked for ring in rings for blocked in ring]
     members = list(dict.fromkeys(blocked.member for blocked in waits))
     culprits = list(dict.fromkeys(member for ring in rings for member in _culprits(ring)))
-    lasted = duration(min(blocked.lasted for blocked in waits))
+    lasted = how_long(*waits)
     if len(members) == 1:
         lead = f"{who(members)} has waited {lasted} for itself"
     elif len(culprits) < len(members):

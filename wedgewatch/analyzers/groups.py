@@ -73,6 +73,8 @@ class GroupView:
     def reached(self, member: Member) -> int:
         """As `entered`, but an op counts only once the device has completed those before it."""
         part = self.parts.get(member)
+        if part is not None and part.started is not None:
+            return min(part.started, (part.completed or 0) + 1)
         if part is None or part.completed is None:
             return self.entered(member)
         return min(self.entered(member), part.completed + 1)

@@ -66,6 +66,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min"
 
 
+def how_long(*waits: Blocked) -> str:
+    """How long the youngest of them has lasted."""
+    known = [blocked.lasted for blocked in waits if not blocked.member.recording.timeless]
+    return duration(min(known)) if known else "some time"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

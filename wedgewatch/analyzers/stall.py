@@ -3,7 +3,7 @@
 from wedgewatch.analyzers import below_python, livelock, stragglers
 from wedgewatch.analyzers.clock import Clock
 from wedgewatch.analyzers.finding import Finding
-from wedgewatch.analyzers.phrases import at, duration, sentence, verb, who
+from wedgewatch.analyzers.phrases import at, duration, how_long, sentence, verb, who
 from wedgewatch.analyzers.strands import Strand, Strands
 
 
@@ -85,5 +85,5 @@ def _out_of_sight(strands: Strands, unseen: list[Strand]) -> Finding:
         "out_of_sight",
         "weak",
         f"The waits lead to {who(members)}, of which there is no record; {who([first.member])} has waited"
-        f" {duration(first.lasted)} in {first.op.name}{at(first.wait.site)}.",
+        f" {how_long(first)} in {first.op.name}{at(first.wait.site)}.",
     )

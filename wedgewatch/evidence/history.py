@@ -25,6 +25,7 @@ Kind = Literal[
 OpState = Literal["open", "enqueued", "done", "failed", "rejected"]
 Target = int | str  # a global rank, or the id or role of a process
 
+FLIGHT_RECORDER = "flight recorder"  # a `Recording.source`
 TAG_BUCKETS = 16  # a channel counts the tags that are equal modulo this
 
 
@@ -77,6 +78,7 @@ class Group(Data):
     hidden: int | None = None  # how many; None when there is no current count
     # The flight recorder's latest entries, numbered with the hidden ones counted in.
     native_ops: list[Op] = []
+    started: int | None = None  # where the rest are known to be queued behind something else
 
 
 class Channel(Data):
@@ -181,3 +183,4 @@ class Recording(Data):
     waits: list[Wait] = []
     agreements: list[Agreement] = []
     ops: list[Op] = []  # oldest first
+    timeless: bool = False  # its source doesn't say when it was seen, so the length of a wait is unknown
