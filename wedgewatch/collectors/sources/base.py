@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import IO, ClassVar, NamedTuple
 
 from wedgewatch.collectors.sources import limits
+from wedgewatch.collectors.sources.flight.dump import Dump
 from wedgewatch.collectors.sources.nccl_groups import Sighting
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
 from wedgewatch.collectors.sources.ras_reports import Report
@@ -29,6 +30,7 @@ class Found:
     gpus: list[Gpu] = field(default_factory=list)
     nccl: list[Sighting] = field(default_factory=list)
     ras: list[Report] = field(default_factory=list)
+    flight: list[Dump] = field(default_factory=list)
     findings: dict[str, str] = field(default_factory=dict)  # by topic, so that the latest stands
     problems: list[str] = field(default_factory=list)
     known_stalled: bool = False

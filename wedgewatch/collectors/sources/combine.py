@@ -3,6 +3,7 @@
 from wedgewatch.collectors.redact import redact
 from wedgewatch.collectors.sources import limits, nccl_groups, nccl_silence, ras_waits
 from wedgewatch.collectors.sources.base import Found, shorten
+from wedgewatch.collectors.sources.flight import recordings as flight
 from wedgewatch.collectors.sources.gpu_readings import join_gpu
 from wedgewatch.collectors.sources.merge import merge_processes
 from wedgewatch.evidence.history import Op
@@ -12,6 +13,7 @@ _AFTER_THE_FACT = ("traceback", "log")
 
 
 def add_files(evidence: Evidence, files: list[Found]) -> None:
+    flight.add_recordings(files)
     ras_waits.add_waits(files)
     recorded = {process.id for process in evidence.processes}
     by_old_id = merge_processes(files, evidence.processes)

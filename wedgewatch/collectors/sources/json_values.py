@@ -24,7 +24,7 @@ class _Value:
 
 
 class JsonValues(LineSource):
-    cues = ("owns_gil", "os_thread_id", "nccl_version", "communicators", "speedscope")
+    cues = ("owns_gil", "os_thread_id", "nccl_version", "communicators", "speedscope", "pg_config", "_seq_id")
 
     def __init__(self, found: Found, sources: Sequence[JsonSource]) -> None:
         super().__init__(found)

@@ -4,6 +4,7 @@ from typing import IO
 
 from wedgewatch.collectors.sources.base import FileSource, Found, JsonSource, LineSource
 from wedgewatch.collectors.sources.engine_logs import EngineLog, EngineMetrics
+from wedgewatch.collectors.sources.flight.reader import FLIGHT_JSON, FLIGHT_PASTE, FLIGHT_PICKLE
 from wedgewatch.collectors.sources.json_values import JsonValues
 from wedgewatch.collectors.sources.kernel_log import KernelLog
 from wedgewatch.collectors.sources.nccl_watchdog import NcclWatchdog
@@ -19,9 +20,9 @@ from wedgewatch.collectors.sources.text import read_text
 from wedgewatch.collectors.sources.torch_errors import GlooErrors, TorchrunFailure
 
 # The first that recognises a file's first bytes takes all of it. Any other file is read as text.
-FILE_SOURCES: tuple[FileSource, ...] = ()
+FILE_SOURCES: tuple[FileSource, ...] = (FLIGHT_PICKLE, FLIGHT_JSON)
 
-JSON_SOURCES: tuple[JsonSource, ...] = (JSON_DUMP, SPEEDSCOPE, RAS_JSON)
+JSON_SOURCES: tuple[JsonSource, ...] = (FLIGHT_PASTE, JSON_DUMP, SPEEDSCOPE, RAS_JSON)
 
 LINE_SOURCES: tuple[type[LineSource], ...] = (
     PySpyText,
