@@ -19,7 +19,6 @@ from typing import IO, NoReturn
 
 import msgspec
 
-import wedgewatch
 from wedgewatch.collectors.sources.flight import entries
 from wedgewatch.collectors.sources.flight.document import Document
 from wedgewatch.collectors.sources.flight.dump import Dump
@@ -27,6 +26,7 @@ from wedgewatch.collectors.sources.limits import MB
 
 BASE_MEMORY, MEMORY_PER_BYTE = 512 * MB, 50
 BASE_CPU_SECONDS, CPU_SECONDS_PER_MB = 2.0, 1.0
+_PACKAGE_ROOT = str(Path(__file__).parents[__name__.count(".")])
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
@@ -76,7 +76,7 @@ class Child:
     def _start() -> "subprocess.Popen[bytes]":
         # The current folder may be the one with the dumps, and nothing there may be imported.
         path = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
-        command = [sys.executable, "-I", "-S", "-c", _START, *path, str(Path(wedgewatch.__file__).parents[1])]
+        command = [sys.executable, "-I", "-S", "-c", _START, *path, _PACKAGE_ROOT]
         pipe = subprocess.PIPE
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
 
