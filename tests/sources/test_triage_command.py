@@ -10,11 +10,11 @@ from saved import ALL_REDUCE, LOADER, py_spy
 from test_saved_forms import STOPPED
 from typer.testing import CliRunner
 
-from wedgewatch.cli.main import app
+from wedgewatch.cli.main import build
 
 
 def triage(*arguments, **options):
-    return CliRunner().invoke(app, ["triage", *map(str, arguments)], **options)
+    return CliRunner().invoke(build(["triage"]), ["triage", *map(str, arguments)], **options)
 
 
 @pytest.mark.parametrize(
