@@ -1,9 +1,11 @@
 """Ranks that keep finishing ops and produce nothing."""
 
+import pytest
 from harness import mentions, process
 
 
-def test_a_scheduler_that_turns_without_admitting_work(launch):
+@pytest.mark.parametrize("history", [4096, 64])
+def test_a_scheduler_that_turns_without_admitting_work(launch, history):
     job = launch(
         """
         ww.set_pending(1); ww.progress()
@@ -14,6 +16,7 @@ def test_a_scheduler_that_turns_without_admitting_work(launch):
             time.sleep(0.02)
         """,
         ranks=3,
+        history=history,
     )
     verdict = job.alarm()
     assert (verdict.verdict, verdict.culprits, verdict.trigger) == ("livelock", [], "progress_clock")

@@ -1,8 +1,9 @@
 """Ranks that are gone, and which of them went first."""
 
-import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from wedgewatch.analyzers.clock import SHUTDOWN_GRACE, Clock
+from wedgewatch.analyzers.clock import SHUTDOWN_GRACE, Clock, work_is_left
 from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.member import FROZEN_AFTER, HEARTBEAT_PERIOD, Member
@@ -15,30 +16,45 @@ FAILURE_KILLS_WITHIN = 10.0
 FAILURES_AT_ONCE = 1.0
 
 
+@dataclass
+class Failure:
+    member: Member
+    op: Op
+    ago: float
+    peers: list[Member]  # any of which could have caused it
+
+
 def find(strands: Strands, clocks: list[Clock]) -> Finding | None:
     job = strands.job
     gone = [member for member in job.members if member.gone and member.needed]
     if not gone:
         return None
-    failures = _failures_against_the_gone(strands)
-    first_failure = max((member.age(op.ended or 0.0) for member, (op, _) in failures.items()), default=None)
-    candidates = [
-        member
-        for member in gone
-        if not (member in failures or timed_out(member)) and not _shut_down(job, member, first_failure)
+    failures = sorted(
+        filter(None, (_failure(strands, member) for member in job.members)), key=lambda f: -f.ago
+    )
+    # A rank that fails an op and then ends is a casualty, and the fault lies with whom it failed against.
+    casualties = {f.member for f in failures if f.op.kind != "waiting" or any(peer.gone for peer in f.peers)}
+    casualties = {member for member in casualties if not member.gone or _ended_soon_after_failing(member)}
+    suspects = {member: None for member in gone if member not in casualties}
+    failures = [
+        f for f in failures if any(peer in suspects and _could_have_caused(peer, f) for peer in f.peers)
     ]
+    first_failure = failures[0].ago if failures else None
+    candidates = [member for member in suspects if not _shut_down(job, member, first_failure)]
     blamed = {
         peer
-        for member, (op, peers) in failures.items()
-        if member.age(op.ended or 0.0) >= (first_failure or 0.0) - FAILURES_AT_ONCE
-        for peer in peers
+        for f in failures
+        if f.ago >= failures[0].ago - FAILURES_AT_ONCE
+        for peer in _blamed(job, f, suspects)
     }
-    missed = [m for m in candidates if m in blamed or _is_awaited(strands, m)]
-    missed = missed or [m for m in candidates if _leaves_work_pending(job, m, clocks)]
+    missed = [member for member in candidates if member in blamed]
+    missed = missed or [
+        m for m in candidates if _is_awaited(strands, m) or _leaves_work_pending(job, m, clocks)
+    ]
     # A clean exit is a normal end, unless it left work undone.
-    culprits = [m for m in missed if m.recording.exit != "clean" or _has_work(m, clocks)]
-    unfed = not any(clock.fed for clock in clocks)
-    if not culprits and not (missed and unfed):
+    has_work = any(clock.pending for clock in clocks) or work_is_left(job)
+    culprits = [member for member in missed if member.recording.exit != "clean" or has_work]
+    if not culprits and (not missed or any(clock.fed for clock in clocks)):
         return None
     first = _went_first(job, culprits or missed, candidates, first_failure)
     finding = _describe(strands, first, failures)
@@ -54,40 +70,42 @@ def timed_out(member: Member) -> bool:
     op = member.failure
     if not member.gone or op is None or op.kind == "waiting" or op.ended is None or op.waited is None:
         return False
-    return op.ended - op.waited >= FROZEN_AFTER and member.last_sign - op.ended < FAILURE_KILLS_WITHIN
+    return op.ended - op.waited >= FROZEN_AFTER and _ended_soon_after_failing(member)
 
 
-def _failures_against_the_gone(strands: Strands) -> dict[Member, tuple[Op, list[Member]]]:
-    found = {}
-    for member in strands.job.members:
-        if (op := member.failure) is None:
-            continue
-        view = strands.job.view(member, op.group)
-        if op.kind == "waiting":
-            peers = strands.needs.of(member, op).absent
-        elif op.kind != "collective" and op.peer is not None:
-            peers = strands.job.find(member, op.peer)
-        else:
-            peers = view.members if view else []
-        # Nobody fails against a peer that failed later, nor against one that went long afterwards.
-        failed_ago = member.age(op.ended or 0.0)
-        gone = [
-            peer
-            for peer in peers
-            if peer.gone
-            and peer is not member
-            and peer.age(peer.last_sign)
-            > failed_ago - (FAILURE_KILLS_WITHIN if peer.recording.exit else HEARTBEAT_PERIOD)
-            and (
-                peer.failure is None
-                or peer.failure.kind == "waiting"
-                or peer.age(peer.failure.ended or 0.0) > failed_ago
-            )
-        ]
-        if gone or any(peer.failure and peer is not member and not timed_out(member) for peer in peers):
-            found[member] = (op, gone)
-    # Somebody was first, however the failures overlap.
-    return found if any(gone for _, gone in found.values()) else {}
+def _ended_soon_after_failing(member: Member) -> bool:
+    return (
+        member.failure is not None and member.last_sign - (member.failure.ended or 0.0) < FAILURE_KILLS_WITHIN
+    )
+
+
+def _failure(strands: Strands, member: Member) -> Failure | None:
+    if (op := member.failure) is None:
+        return None
+    view = strands.job.view(member, op.group)
+    if op.kind == "waiting":
+        peers = strands.needs.of(member, op).absent
+    elif op.kind != "collective" and op.peer is not None:
+        peers = strands.job.find(member, op.peer)
+    else:
+        peers = view.members if view else []
+    return Failure(member, op, member.age(op.ended or 0.0), peers)
+
+
+def _could_have_caused(peer: Member, failure: Failure) -> bool:
+    """A process that exits by itself may close its groups well before it is gone."""
+    lingers = FAILURE_KILLS_WITHIN if peer.recording.exit else HEARTBEAT_PERIOD
+    return peer is not failure.member and peer.age(peer.last_sign) > failure.ago - lingers
+
+
+def _blamed(job: Job, failure: Failure, suspects: dict[Member, None]) -> list[Member]:
+    peers = [peer for peer in failure.peers if peer in suspects and _could_have_caused(peer, failure)]
+    view = job.view(failure.member, failure.op.group)
+    if view is None or failure.op.kind != "collective":
+        return peers
+    seq = failure.op.seq + view.shift(failure.member)
+    raised = [peer for peer in peers if peer.recording.exit == "failed"]
+    return raised or [peer for peer in peers if view.entered(peer) < seq] or peers
 
 
 def _shut_down(job: Job, member: Member, first_failure: float | None) -> bool:
@@ -102,55 +120,40 @@ def _is_awaited(strands: Strands, member: Member) -> bool:
     return member in strands.waited_on
 
 
-def _has_work(member: Member, clocks: list[Clock]) -> bool:
-    own = any(feed.pending for feed in member.recording.feeds) and not any(clock.pending for clock in clocks)
-    front_end = any(
-        feed.front_end for clock in clocks for other in clock.members for feed in other.recording.feeds
-    )
-    return (own and not front_end) or any(clock.pending and member in clock.members for clock in clocks)
-
-
 def _leaves_work_pending(job: Job, member: Member, clocks: list[Clock]) -> bool:
     went_ago = member.age(member.last_sign)
-    if member.recording.exit == "clean":
-        return False
-    survivors = [other for other in job.working if other is not member and not other.gone]
-    outlived = any(
-        other.age(other.last_sign) < went_ago - MISSED_AFTER
-        or (other.recording.exit == "failed" and other.age(other.last_sign) < went_ago)
-        for other in job.working
-        if other is not member
-    )
+
+    def outlived_it(other: Member) -> bool:
+        margin = 0.0 if other.recording.exit == "failed" else MISSED_AFTER
+        return (other.age(other.last_sign) if other.gone else 0.0) + margin < went_ago
+
     stalled = any(
         c.pending and c.progress_age >= min(went_ago, MISSED_AFTER) and member in c.members for c in clocks
     )
-    return stalled and (outlived or (bool(survivors) and went_ago >= MISSED_AFTER))
+    return stalled and member.recording.exit != "clean" and any(map(outlived_it, job.working))
 
 
 def _went_first(
     job: Job, missed: list[Member], candidates: list[Member], first_failure: float | None
 ) -> list[Member]:
     """A launcher ends the other ranks within moments of the first death, and they must not be blamed."""
-    if any(member.rank is not None and not member.gone and not member.silent for member in job.members):
-        missed = [
-            m for m in candidates if m in missed or m.recording.exit != "clean"
-        ]  # no launcher has acted
+    survivors = [m for m in job.members if m.rank is not None and not m.gone and not m.silent]
+    # A rank that has run on for a while shows that no launcher has acted, so every death is its own.
+    latest_death = min(member.age(member.last_sign) for member in candidates)
+    if any(member.silence < latest_death - 2 * HEARTBEAT_PERIOD for member in survivors):
+        missed = [member for member in candidates if member in missed or member.recording.exit != "clean"]
     earliest = max(member.age(member.last_sign) for member in missed)
-    for keeps in (
-        lambda m: (
-            m.age(m.last_sign)
-            >= (-math.inf if first_failure is None else first_failure - HEARTBEAT_PERIOD / 10)
-        ),
+    preferences: tuple[Callable[[Member], bool], ...] = (
+        lambda m: first_failure is None or m.age(m.last_sign) >= first_failure - HEARTBEAT_PERIOD / 10,
         lambda m: m.age(m.last_sign) >= earliest - 2 * HEARTBEAT_PERIOD,
         lambda m: not (m.process.status and m.process.status.exit_signal == "SIGTERM"),
-    ):
-        missed = [member for member in missed if keeps(member)] or missed
+    )
+    for prefers in preferences:
+        missed = list(filter(prefers, missed)) or missed
     return missed
 
 
-def _describe(
-    strands: Strands, first: list[Member], failures: dict[Member, tuple[Op, list[Member]]]
-) -> Finding:
+def _describe(strands: Strands, first: list[Member], failures: list[Failure]) -> Finding:
     job, member = strands.job, first[0]
     status, raised = member.process.status, member.recording.raised
     if member.recording.exit == "failed" and raised:
@@ -163,7 +166,7 @@ def _describe(
         cause, fate = "exited", f"exited with code {status.exit_code}"
     else:
         cause, fate = "killed", f"{verb(first, 'is', 'are')} gone, with no clean exit"
-    failed = [(other, op) for other, (op, peers) in failures.items() if set(peers) & set(first)]
+    failed = [(f.member, f.op) for f in failures if not set(first).isdisjoint(f.peers)]
     needs = {need for dead in first for need in strands.waited_on.get(dead, ())}
     waits = [
         blocked for blocked in strands.blocked.values() if blocked.need in needs and not blocked.member.gone

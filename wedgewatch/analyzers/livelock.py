@@ -18,14 +18,15 @@ MOST_OPS_SHOWN = 6
 def is_turning(strand: Strand, window: float) -> bool:
     """Whether the thread finished ops all through the last `window` seconds."""
     member = strand.member
+    recent = member.unbroken_ops
     ends = []
-    for op in reversed(member.recording.ops):
+    for op in reversed(recent):
         if op.thread == strand.thread and op.ended is not None and op.kind not in ("idle", "setup"):
             ends.append(member.age(op.ended))
             if ends[-1] >= window:
                 break
     else:
-        if member.recording.ops and member.recording.ops[0].number <= 1:
+        if recent and recent[0].number <= 1:
             ends.append(window)  # the history is whole, so nothing finished before it
     gaps = [later - earlier for earlier, later in pairwise([0.0, *(min(age, window) for age in ends)])]
     if ends and ends[0] < window / 3 and max(gaps) < window / 2:
@@ -50,7 +51,7 @@ def describe(strands: Strands, clock: Clock, turning: list[Strand]) -> Finding:
     finding.states = dict.fromkeys(members, "turning")
     loop = f"{who(members)} {verb(members, 'keeps', 'keep')} finishing ops"
     first = min(turning, key=lambda strand: (strand.member.rank is None, strand.member.rank or 0))
-    finished = [op for op in first.member.recording.ops if op.thread == first.thread and op.ended]
+    finished = [op for op in first.member.unbroken_ops if op.thread == first.thread and op.ended]
     if period := _period(finished, sizes=True) or _period(finished, sizes=False):
         ops, seconds = period
         names = [op.name for op in ops[:MOST_OPS_SHOWN]] + ["..."] * (len(ops) > MOST_OPS_SHOWN)

@@ -13,6 +13,7 @@ FROZEN_AFTER = 1.0  # a stamp this old would be the same in two reads a second a
 HEARTBEAT_PERIOD = 0.5
 SILENT_AFTER = 2.0  # seconds without a heartbeat
 _RECENT_OPS = 64
+_TORN_IN_A_ROW = 16
 
 
 class Member:
@@ -78,6 +79,13 @@ class Member:
             elif op.kind in COMMUNICATION and op.state != "open":
                 break
         return first
+
+    @cached_property
+    def unbroken_ops(self) -> list[Op]:
+        """The latest ops, without the busy history that was kept from before a stretch that is lost."""
+        ops = self.recording.ops
+        holes = (i for i in range(len(ops) - 1, 0, -1) if ops[i].number - ops[i - 1].number > _TORN_IN_A_ROW)
+        return ops[next(holes, 0) :]
 
     @cached_property
     def channels(self) -> dict[tuple[str, str, int | None, int], Channel]:

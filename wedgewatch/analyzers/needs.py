@@ -54,7 +54,7 @@ class Needs:
     def _pair(self, member: Member, op: Op, view: GroupView) -> Need:
         (peer,) = self._job.find(member, op.peer or 0)
         other = counterpart(member, op, peer)
-        if other is not None and other.state == "done":
+        if other is not None and (other.state == "done" or other.state == op.state == "failed"):
             return Need(view=view)
         if not _is_matched(member, op, peer) or _is_out(peer):
             return Need([peer], view=view)
@@ -126,7 +126,9 @@ def _collective(view: GroupView, seq: int) -> Need:
         if view.reached(member) < seq:
             need.absent.append(member)
         elif not view.has_finished(member, seq):
-            (need.absent if member.stopped or member.gone else need.present).append(member)
+            own = view.ops(member).get(seq)
+            out = member.stopped or (member.gone and not (own and own.state == "failed"))
+            (need.absent if out else need.present).append(member)
     return need
 
 

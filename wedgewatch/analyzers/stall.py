@@ -52,7 +52,7 @@ def explain(strands: Strands, clock: Clock) -> Finding:
         finding = stragglers.describe(strands, silent, "progress_clock")
     elif inside := [strands.blocked[s] for s in dict.fromkeys([*ends, *unblocked]) if is_inside(s)]:
         finding = below_python.describe(strands, inside)
-    elif last := ends or silent_among(workers) or silent_among(unblocked):
+    elif last := _long_awaited(strands, ends) or silent_among(workers) or silent_among(unblocked):
         finding = stragglers.describe(strands, last, "progress_clock")
     else:
         summary = f"Work has been pending for {duration(window)}, but every process waits for new work."
@@ -61,6 +61,13 @@ def explain(strands: Strands, clock: Clock) -> Finding:
     if unseen or (job.unseen and not ends):
         finding.confidence = "weak"
     return finding
+
+
+def _long_awaited(strands: Strands, ends: list[Strand]) -> list[Strand]:
+    awaited = {
+        peer for need in {b.need for b in strands.blocked.values() if b.frozen} for peer in need.absent
+    }
+    return [strand for strand in ends if strand.member in awaited]
 
 
 def _left_behind(strands: Strands, silent: list[Strand]) -> list[Strand]:

@@ -27,8 +27,10 @@ def dump(ring: RingFile) -> StackDump:
         request.unlink(missing_ok=True)
         ring.refresh()
         holds_gil = ring.read_at - ring.time_of(layout.HEARTBEAT) > 3 * layout.TICK
-        if not text and holds_gil and _catches(ring.status.pid, ring.status.stack_signal):
-            os.kill(ring.status.pid, ring.status.stack_signal or 0)
+        thread = ring.words[layout.WATCHDOG_TID]
+        if not text and holds_gil and _catches(ring.status.pid, thread, ring.status.stack_signal):
+            # Sent to our own thread's id, so that it interrupts no system call of the program.
+            os.kill(thread, ring.status.stack_signal or 0)
             text = _await_text(output, 1.0)
     except OSError as error:
         raise Unavailable(f"faulthandler: {error}") from None
@@ -39,9 +41,9 @@ def dump(ring: RingFile) -> StackDump:
     return found
 
 
-def _catches(pid: int, number: int | None) -> bool:
+def _catches(pid: int, thread: int, number: int | None) -> bool:
     """Without its handler, the signal would kill the process."""
-    with open(f"/proc/{pid}/status") as lines:
+    with open(f"/proc/{pid}/task/{thread}/status") as lines:
         caught = next(int(line.split()[1], 16) for line in lines if line.startswith("SigCgt:"))
     return number is not None and bool(caught >> (number - 1) & 1)
 

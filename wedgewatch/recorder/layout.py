@@ -39,6 +39,7 @@ AGREE_HEAD = 15
 STATUS_VERSION = 16
 VITALS_VERSION = 17
 AGREE_STRICT = 18  # not zero once a strict value has been recorded
+WATCHDOG_TID = 19
 SCRATCH = 24  # eight words that nobody reads
 HEADER_WORDS = 32
 

@@ -43,6 +43,7 @@ class Vitals:
         if gap > FROZEN_AFTER and used < 1.5 * self._cpu_per_tick + gap / 4:
             words[layout.THAWED_AT] = now
         words[layout.HEARTBEAT] = now
+        words[layout.WATCHDOG_TID] = threading.get_native_id()
         self._cpu, self._cpu_per_tick = cpu, used * layout.TICK / max(gap, layout.TICK)
         if "self-reports" not in state.off:
             with state.guarded("self-reports"):

@@ -1,0 +1,1 @@
+"""Measures how often the verdict is right, on real gloo jobs that a seed makes up."""

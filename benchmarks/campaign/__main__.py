@@ -1,0 +1,102 @@
+"""Runs the campaign: python -m benchmarks.campaign --first 1000 --jobs 300 --results FILE
+
+Results are appended to FILE as they come, and seeds that it already holds are skipped.
+"""
+
+import argparse
+import json
+import statistics
+from collections import Counter
+from dataclasses import asdict
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from benchmarks.campaign import trial
+from benchmarks.campaign.rank import STALL_AFTER
+from benchmarks.campaign.trial import FORK, Result
+
+KINDS = ("deadlock", "livelock", "straggler", "dead_rank", "no alarm")
+GOAL = 0.99
+
+
+def run_all(seeds: list[int], parallel: int, results: Path, failures: Path | None) -> None:
+    def one(seed: int, pipe: Connection) -> None:
+        try:
+            pipe.send(trial.run(seed, failures))
+        except Exception as error:
+            pipe.send(f"seed {seed} could not be run: {error!r}")
+
+    running = {}
+    # With no thread of its own, since every job is forked from this process.
+    with Progress(auto_refresh=False, redirect_stderr=False, redirect_stdout=False) as progress:
+        task = progress.add_task("jobs", total=len(seeds))
+        while seeds or running:
+            while seeds and len(running) < parallel:
+                receiver, sender = FORK.Pipe(duplex=False)
+                running[receiver] = FORK.Process(target=one, args=(seeds.pop(0), sender))
+                running[receiver].start()
+                sender.close()
+            for receiver in wait(list(running)):
+                result = receiver.recv()
+                running.pop(receiver).join()
+                if isinstance(result, Result):
+                    with open(results, "a") as file:
+                        print(json.dumps(asdict(result)), file=file)
+                    result = f"{'ok   ' if result.right else 'WRONG'} {result.seed}: {result.job}"
+                progress.console.print(result, markup=False, highlight=False)
+                progress.update(task, advance=1, refresh=True)
+
+
+def report(results: list[Result]) -> bool:
+    console = Console(highlight=False, markup=False)
+    seen = Counter((result.expected[0], result.complete[0]) for result in results)
+    columns = [*KINDS, *sorted({kind for _, kind in seen} - set(KINDS))]
+    matrix = Table("truth \\ verdict", *columns)
+    for expected in KINDS:
+        matrix.add_row(expected, *(str(seen[expected, kind]) for kind in columns))
+    console.print(matrix)
+    faulty = [result for result in results if result.expected[0] != "no alarm"]
+    right = sum(result.right for result in faulty)
+    false_alarms = sum(not result.right for result in results) - (len(faulty) - right)
+    console.print(f"Right in kind and culprits, at the alarm and from the specimen: {right} of {len(faulty)}")
+    console.print(f"False alarms: {false_alarms} in {len(results) - len(faulty)} healthy jobs")
+    for trigger in ("state", "progress_clock"):
+        if times := [r.seconds for r in faulty if r.trigger == trigger and r.seconds is not None]:
+            console.print(
+                f"Fault to specimen, by {trigger} (stall_after {STALL_AFTER:g} s, {len(times)} jobs):"
+                f" median {statistics.median(times):.1f} s, longest {max(times):.1f} s"
+            )
+    for result in results:
+        if not result.right:
+            console.print(
+                f"{result.seed} {result.job}: {result.expected}, got {result.at_alarm}, {result.complete}"
+            )
+    return right >= GOAL * len(faulty) and not false_alarms
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=300)
+    parser.add_argument("--parallel", type=int, default=4)
+    parser.add_argument("--results", type=Path, required=True)
+    parser.add_argument("--keep-failures", type=Path, metavar="DIR")
+    arguments = parser.parse_args()
+    seeds = range(arguments.first, arguments.first + arguments.jobs)
+
+    def stored() -> list[Result]:
+        rows = map(json.loads, arguments.results.read_text().splitlines())
+        return [Result(**row) for row in rows if row["seed"] in seeds]
+
+    arguments.results.touch()
+    left = sorted(set(seeds) - {result.seed for result in stored()})
+    run_all(left, arguments.parallel, arguments.results, arguments.keep_failures)
+    return 0 if report(stored()) and len(stored()) == len(seeds) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,54 @@
+"""The right answer for a plan, from the plan and the ranks' own notes. It uses nothing of wedgewatch."""
+
+from collections import Counter
+from typing import Any
+
+from benchmarks.campaign import plan as plans
+from benchmarks.campaign.plan import Plan
+
+# What a rank last wrote: the op that it is in, if any, and how many it has entered on each group.
+Position = dict[str, Any]
+
+
+def answer(plan: Plan, positions: dict[int, Position]) -> tuple[str, list[int]]:
+    victim, behaviour = plan.victim, plan.behaviour
+    if behaviour in plans.STRAGGLERS:
+        return "straggler", [victim]
+    if behaviour in plans.DEATHS:
+        return "dead_rank", [victim]
+    if behaviour in plans.MISMATCHES:
+        group = plan.loop(victim)[plan.at_op].ranks
+        return "deadlock", [victim] if len(group) > 2 else list(group)
+    if behaviour in plans.CYCLES:
+        return "deadlock", _culprits_of_cycles(positions)
+    if behaviour in plans.LIVELOCKS:
+        return "livelock", [victim] if behaviour == "drops the batch" else []
+    return "no alarm", []
+
+
+def _culprits_of_cycles(positions: dict[int, Position]) -> list[int]:
+    def entered(rank: int, group: str) -> int:
+        return positions[rank]["entered"].get(group, 0)
+
+    def awaited(at: Position) -> set[int]:
+        if at["group"] is None:
+            return set() if at["peer"] is None else {at["peer"]}
+        return {other for other in at["ranks"] if entered(other, at["group"]) < at["entered"][at["group"]]}
+
+    def seat(rank: int) -> object:
+        """A rank that a broadcast has let through early sits with those that it has not."""
+        at = positions[rank]
+        return rank if at["group"] is None else (at["group"],)
+
+    reach = {rank: awaited(at) if at["settled"] else set() for rank, at in positions.items()}
+    for _ in positions:
+        reach = {
+            rank: targets.union(*(reach[target] for target in targets)) for rank, targets in reach.items()
+        }
+    culprits = set()
+    for cycle in {frozenset(other for other in reach[rank] if rank in reach[other]) for rank in reach} - {
+        frozenset()
+    }:
+        commonest, sitting = Counter(map(seat, cycle)).most_common(1)[0]
+        culprits |= {rank for rank in cycle if 2 * sitting <= len(cycle) or seat(rank) != commonest}
+    return sorted(culprits)
