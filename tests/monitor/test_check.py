@@ -153,6 +153,13 @@ def test_a_job_that_was_killed_with_work_pending_is_one_warning_with_a_specimen(
     assert check(job).returncode == 0
 
 
+def test_a_busy_job_that_was_asked_to_end_is_no_news(launch):
+    job = server(launch, launcher=[*WEDGEWATCH, "run", "--"], stall_after=30)
+    job.process.terminate()
+    job.wait()
+    assert check(job).returncode == 0 and not job.specimens()
+
+
 def test_a_hung_driver_and_a_hung_receiver_cost_neither_the_verdict_nor_the_deadline(launch):
     job = server(launch)
     wedge(job)

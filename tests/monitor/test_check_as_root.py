@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import environment
+from harness import environment, poll
 from monitor_jobs import CYCLE, NOBODY, SERVER, is_alive, needs_root, private_host, report, wedgewatch
 
+from wedgewatch.collectors import host_folders
 from wedgewatch.collectors.run_folder import RunFolder
 from wedgewatch.recorder import layout
 
@@ -117,3 +118,15 @@ for attempt in (lambda: os.kill(os.getppid(), 0), lambda: open({str(tmp_path / "
 """
     done = subprocess.run([sys.executable, "-c", program], env=environment(), capture_output=True, text=True)
     assert done.stdout.split() == ["refused", "refused"]
+
+
+def test_a_wedge_in_another_container_fails_no_probe_and_is_history_once_that_has_ended(launch):
+    with private_host() as inside:
+        job = launch(CYCLE, 0, launcher=inside, action="log")
+        job.await_log("ALARM")
+        probe = report(check(job.run_dir, job.folder, "--probe", "--json"))
+        assert (probe["status"], probe["exit_code"]) == ("critical", 0)
+    (left,) = RunFolder(job.run_dir).jobs()
+    poll(lambda: host_folders.has_ended(RunFolder(job.run_dir).jobs()[0]), "the end of its processes")
+    assert check(job.run_dir, job.folder).returncode == 0
+    assert all(ring.path.exists() for ring in left.rings)

@@ -68,7 +68,7 @@ def _job(job: JobReport) -> str:
     if job.would_stop:
         parts.append("It has been stopped." if job.stopped else "A stop is due.")
     if job.specimen:
-        parts.append(f"Specimen: {_cut(job.specimen, LONGEST_SUMMARY)}")
+        parts.append(f"(Specimen: {_cut(job.specimen, LONGEST_SUMMARY)})")
     return " ".join(parts)
 
 

@@ -53,7 +53,9 @@ def draw(sight: Sight, where: str, console: Console, height: int | None = None) 
         share = max(room - min(later, 5), 1)
         if len(whole) > share:
             kept = int(share) - 1
-            whole = [*whole[:kept], [Segment("...", Style(dim=True))]] if kept > 3 else whole[1:2]
+            whole = (
+                [*whole[:kept], [Segment("...", Style(dim=True))]] if kept > 2 else whole[int(share < 2) : 2]
+            )
         parts.append(SegmentLines(whole, new_lines=True))
         room -= len(whole)
     return Group(*parts, *footer)
@@ -109,7 +111,12 @@ def _job(job: JobSight, console: Console) -> Iterator[RenderableType]:
     yield from (_clock_line(clock, console.options.ascii_only) for clock in named[:_MOST_CLOCKS])
     if len(named) > _MOST_CLOCKS:
         yield _line(f"and {len(named) - _MOST_CLOCKS} more replicas", "dim")
-    yield _rank_table(rows.fold(view, verdict))
+    folded = rows.fold(view, verdict)
+    if any(row.doing or row.site or row.state != "running" for row in folded):
+        yield _rank_table(folded)
+    else:
+        everyone = ", ".join(row.who for row in folded)
+        yield _line("").append("ranks ", "dim").append(f"{printable(everyone)} running")
 
 
 def _clock_line(clock: Clock, ascii_only: bool) -> Text:

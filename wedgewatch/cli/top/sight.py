@@ -9,7 +9,7 @@ from pathlib import Path
 
 from wedgewatch.analyzers.analyze import analyze
 from wedgewatch.analyzers.gpu import gpus_of
-from wedgewatch.collectors import host_folders, host_processes, nvml, run_folder
+from wedgewatch.collectors import host_folders, host_processes, nvml
 from wedgewatch.collectors.instrument import Unavailable
 from wedgewatch.collectors.run_folder import LiveJob, RunFolder
 from wedgewatch.evidence.base import InputError
@@ -75,7 +75,7 @@ class Observer:
         try:
             self._gpus = nvml.sample_gpus(samples=3)
         except Unavailable as error:
-            self._gpus, self._gpu_note = [], f"GPUs: {error}"
+            self._gpus, self._gpu_note = [], f"No GPU readings: {str(error).rpartition(': ')[0] or error}."
         return not self._gpu_note
 
     def _search(self) -> bool:
@@ -114,10 +114,7 @@ class Observer:
             own = (gpu for process in evidence.processes for gpu in gpus_of(process, sight.gpus))
             evidence.gpus = list({id(gpu): gpu for gpu in own}.values())
             if evidence.processes:
-                user, ended = (
-                    host_folders.user_name(job.rings[0].owner),
-                    all(map(run_folder.is_gone, job.rings)),
-                )
+                user, ended = host_folders.user_name(job.rings[0].owner), host_folders.has_ended(job)
                 sight.jobs.append(JobSight(evidence, analyze(evidence), user, ended))
         except Exception as error:  # whatever one ring holds, the other jobs are still shown
             sight.notes.append(f"{job.rings[0].path}: it can't be judged: {error!r}")

@@ -14,6 +14,7 @@ from wedgewatch.evidence.base import InputError
 from wedgewatch.recorder import layout
 from wedgewatch.watchdog import stop_rules
 from wedgewatch.watchdog.episodes import Episode
+from wedgewatch.watchdog.family import Family
 from wedgewatch.watchdog.lease import Lease
 from wedgewatch.watchdog.monitor import acts, gpus
 from wedgewatch.watchdog.monitor.owners import acting_as
@@ -29,7 +30,8 @@ class JobCheck:
         """A job is `trusted` if it is this user's own, so that paths in its files may be used."""
         self._job, self._request, self._trusted = job, request, trusted
         self._owner = job.rings[0].owner
-        self._ended = all(map(run_folder.is_gone, job.rings))
+        self._ended = host_folders.has_ended(job)
+        self._gone = all(map(run_folder.is_gone, job.rings))  # known from pids, so it may be cleaned up
         self._look()
         self._earlier = earlier.get(self.report.key)
 
@@ -50,10 +52,15 @@ class JobCheck:
             ended=self._ended,
         )
         acts.judge_as(report, verdict, self._evidence, self._request)
-        if self._ended and not verdict.alarm and (self._episode or work_is_left(Job(self._evidence))):
-            last = f" At its end: {verdict.summary}" if verdict.wedged else ""
-            report.state = "warning"
-            report.summary = f"It has ended, {'wedged' if self._episode else 'with work pending'}.{last}"
+        self._work_is_left = self._ended and work_is_left(Job(self._evidence))
+        if self._ended and not (verdict.alarm and self._gone):
+            asked_to_end = any(ring.words[layout.CLOSING_AT] for ring in self._job.rings)
+            wedged = bool(self._episode) or verdict.alarm
+            last = f" Last seen: {verdict.summary}" if verdict.wedged else ""
+            report.summary = f"It has ended, {'wedged' if wedged else 'with work pending'}.{last}"
+            report.alarm = verdict.alarm = False
+            unwell = wedged or verdict.wedged or (self._work_is_left and not asked_to_end)
+            report.state = verdict.severity = "warning" if unwell else "ok"
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -70,14 +77,16 @@ class JobCheck:
         verdict = self._episode.record.verdict if self._episode else None
         return verdict.specimen if verdict else None
 
-    def remove_if_spent(self) -> bool:
-        """Whether it has ended, and its rings hold nothing that is not kept elsewhere."""
-        spent = self._ended and (self.report.state == "ok" or bool(self._captured()))
+    def is_history(self) -> bool:
+        """Whether it has ended, and there is nothing more to say of it."""
+        return self._ended and (self.report.state == "ok" or bool(self._captured()))
+
+    def remove_if_spent(self) -> None:
+        spent = self._gone and (self._captured() or not self._work_is_left)
         last_sign = max(ring.time_of(layout.HEARTBEAT) for ring in self._job.rings)
         if spent and time.monotonic() - last_sign > SETTLED_AFTER and not self._request.settings.dry_run:
             with self._writing():
                 self._job.remove()
-        return spent
 
     def follow_episode(self) -> None:
         announced = self._episode is not None and self._episode.record.verdict is not None
@@ -145,6 +154,11 @@ class JobCheck:
     def decide(self) -> None:
         report, request = self.report, self._request
         if not (request.probe or request.settings.action == "stop") or not report.alarm or self._ended:
+            return
+        if not Family(self._job).living():
+            report.notes.append(
+                f"Job {report.name} can't be stopped from here: it has its own pid namespace."
+            )
             return
         decision = stop_rules.judge(self._job, self._episode, request.stop_after)
         report.would_stop = decision.stop

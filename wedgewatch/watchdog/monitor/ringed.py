@@ -1,6 +1,8 @@
 """Checks the jobs of one run folder. It runs in a worker, and changes that process's folder and user."""
 
+import contextlib
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from wedgewatch.watchdog.monitor.job_check import JobCheck
 from wedgewatch.watchdog.monitor.results import JobReport, Part, Request
 
 MOST_PROBLEMS = 5
+MOST_MEMORY = 4 << 30  # for another user's rings, whatever sizes they claim
 _HERE = Path("/proc/self/cwd")
 
 
@@ -23,12 +26,16 @@ def check_folder(path: Path, request: Request, earlier: dict[str, JobReport]) ->
     ours = os.fstat(descriptor).st_uid == os.geteuid() and path.parts[1:2] != ("proc",)
     if not ours:  # its owner may swap it for a link at any moment, so its name is used no more
         os.fchdir(descriptor)
+        with contextlib.suppress(ValueError):  # the limit is lower already
+            resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
     folder = RunFolder(path if ours else _HERE)
     checks = []
     for job in host_folders.vetted_jobs(folder):
         try:
             check = JobCheck(job, request, earlier, trusted=ours and job.rings[0].owner == os.geteuid())
-            if not check.remove_if_spent():
+            if check.is_history():
+                check.remove_if_spent()
+            else:
                 checks.append(check)
                 yield Part(check.report)
         except Exception as error:  # whatever one ring holds, the other jobs are still judged

@@ -37,6 +37,8 @@ def survey(request: Request, earlier: Outcome, close: Sequence[int] = ()) -> Out
         scan = next(iter(scanner.results()), scan)
         outcome.problems += filter(None, [scanner.problem])
         start_on(map(Path, scan.run_folders[:MOST_FOLDERS]))
+        if len(scan.run_folders) > MOST_FOLDERS:
+            outcome.problems.append(f"the run folders after the first {MOST_FOLDERS}")
     # A job without rings is never stopped, so a probe has no use for it.
     if (scan.families or request.metrics_urls) and not request.probe:
         start("the look at jobs without hooks", partial(_check_hookless, scan.families, request, known))
