@@ -17,9 +17,17 @@ if TYPE_CHECKING:
     from wedgewatch.evidence.verdict import Verdict
 
 __version__ = "0.1.0"
-__all__ = ["agree", "grace", "install", "note", "progress", "set_pending", "triage", "uninstall", "waiting"]
+__all__ = ["StalledWaitError", "bounded_wait", "agree", "grace", "install", "note", "progress", "set_pending", "triage", "uninstall", "waiting"]
 
 _calls: ModuleType | None = None  # the recorder, while installed
+
+
+class StalledWaitError(RuntimeError):
+    """`bounded_wait` has given up. The op is still posted, and another `bounded_wait` resumes it."""
+
+    site: str = ""
+    turns: int = 0
+    verdict: Verdict | None = None
 
 
 class _Nothing(contextlib.ContextDecorator):
@@ -43,6 +51,14 @@ def install(
     specimen_dir: str | os.PathLike[str] | None = None,
     history: int | None = None,
     device_hooks: bool | None = None,
+    kill_after: float | None = None,
+    dry_run: bool | None = None,
+    notify_command: str | None = None,
+    webhook: str | os.PathLike[str] | None = None,
+    metrics_file: str | os.PathLike[str] | None = None,
+    keep_specimens: int | None = None,
+    keep_megabytes: int | None = None,
+    stack_locals: bool | None = None,
 ) -> None:
     """Hooks torch.distributed and starts the watchdog thread, before or after `init_process_group`.
 
@@ -121,6 +137,23 @@ def note(name: str, value: object) -> None:
     """Keeps context for the report. Only changes are recorded."""
     if _calls is not None and not _calls.state.tracing():
         _calls.note(name, value)
+
+
+def bounded_wait(
+    work: Any,
+    site: str = "an unnamed site",
+    stall_after: float | None = None,
+    on_stall: Callable[[], object] | None = None,
+    max_turns: int = 3,
+) -> Any:
+    """Like `work.wait()`, but calls `on_stall()` when the wait is stalled, and then resumes the same op.
+
+    It is stalled when the job's evidence says so, or after `stall_after` seconds if that is given.
+    If it still is after `max_turns` calls, StalledWaitError says what both sides are doing.
+    """
+    from wedgewatch.watchdog import bounded
+
+    return bounded.wait(work, site, stall_after, on_stall, max_turns)
 
 
 def triage(*paths: str | os.PathLike[str]) -> Verdict:

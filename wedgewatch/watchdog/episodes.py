@@ -1,13 +1,17 @@
 """An alarm episode, shared by all the watchers of a job through one small file beside its rings."""
 
 import contextlib
+import functools
 import os
 import time
 from pathlib import Path
 
 import msgspec
 
+from wedgewatch.analyzers.analyze import analyze
+from wedgewatch.collectors import specimen
 from wedgewatch.collectors.run_folder import LiveJob
+from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.verdict import Verdict
 from wedgewatch.watchdog import side_files
 
@@ -18,6 +22,22 @@ class Record(msgspec.Struct):
     started: float  # on the monotonic clock; it also tells one episode from the next
     verdict: Verdict | None = None  # None until the watcher that opened it has taken the specimen
     over: bool = False  # the job ended with the alarm up
+    revised: bool = False  # the wedge has changed since the specimen
+
+
+def settle(verdict: Verdict) -> Verdict | None:
+    """The verdict on an alarm's specimen, once that is complete."""
+    with contextlib.suppress(InputError):
+        if verdict.specimen and Path(verdict.specimen, specimen.INSTRUMENTS).exists():
+            return _verdict_on(verdict.specimen)
+    return None
+
+
+@functools.lru_cache(maxsize=4)
+def _verdict_on(folder: str) -> Verdict:
+    verdict = analyze(specimen.read(Path(folder)))
+    verdict.specimen = folder
+    return verdict
 
 
 class Episode:
@@ -54,6 +74,10 @@ class Episode:
 
     def save(self) -> None:
         side_files.write(self.path, msgspec.json.encode(self.record), self.owner)
+
+    def settled(self) -> Verdict | None:
+        """The verdict with the slow evidence in, while it holds. Only for a job of this user's."""
+        return settle(self.record.verdict) if self.record.verdict and not self.record.revised else None
 
     def duty(self, name: str) -> Path:
         """The lock file of something that is done once in an episode."""

@@ -18,6 +18,7 @@ from wedgewatch.watchdog.family import Family, Identity
 from wedgewatch.watchdog.stop_rules import Decision, find_again
 
 EXIT_CODE = 75  # EX_TEMPFAIL
+STOPPING = "STOPPING"
 AT_STOP = "at-stop"  # within the alarm's specimen: the evidence on which the job was stopped
 SECONDS_TO_DIE = 5.0
 DISK_DEADLINE = 10.0
@@ -79,7 +80,7 @@ def carry_out(
     if not pids:
         report(f"job {job.name} is not stopped: none of its processes may be signalled from here.")
         return False
-    lead, send = ("dry run: would stop", "would send") if settings.dry_run else ("STOPPING", "sending")
+    lead, send = ("dry run: would stop", "would send") if settings.dry_run else (STOPPING, "sending")
     report(
         f"{lead} job {job.name}, as {decision.reason}: {diagnosis.headline(decision.verdict)}",
         *(f"  {line}" for line in diagnosis.both_sides(decision.verdict)),

@@ -1,0 +1,54 @@
+"""Starts the helpers that a job needs. This runs beside the heartbeat, so it does nothing slow itself."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from wedgewatch.collectors.run_folder import LiveJob
+from wedgewatch.recorder.settings import Settings
+from wedgewatch.watchdog import leftovers
+from wedgewatch.watchdog.alarms import say
+from wedgewatch.watchdog.episodes import Episode
+from wedgewatch.watchdog.following import Case
+from wedgewatch.watchdog.helpers import Helpers
+
+
+class Duties:
+    def __init__(self, helpers: Helpers) -> None:
+        self._helpers = helpers
+        self._failed: set[str] = set()
+
+    def stop_when_due(self, episode: Episode) -> None:
+        self._keep("stopper", Case(episode.path, episode.record.started), episode.duty("stop"))
+
+    def send_news(self, episode: Episode, settings: Settings) -> None:
+        """Where to send it is a secret that no ring holds, so each watcher that knows offers to."""
+        request = {
+            "case": Case(episode.path, episode.record.started),
+            "verdict": episode.record.verdict,
+            "settings": settings,
+        }
+        self._keep("notifier", request, episode.duty(f"news-{_digest(settings.notify_command, settings.webhook)}"))
+
+    def export_metrics(self, job: LiveJob, path: str) -> None:
+        duty = job.folder / f"metrics-{_digest(path)}.lock"
+        self._keep("exporter", (duty, path), duty)
+
+    def bound_leftovers(self, jobs: Sequence[LiveJob], settings: Settings) -> None:
+        if leftovers.beyond_the_bound(leftovers.ended(jobs)):
+            folder = jobs[0].folder
+            self._keep("leftovers", replace(settings, run_dir=folder), folder / leftovers.DUTY)
+
+    def _keep(self, module: str, request: object, duty: Path) -> None:
+        try:
+            self._helpers.keep_running(module, request, duty)
+        except (OSError, RuntimeError) as error:
+            if module not in self._failed:
+                say(logging.ERROR, f"the {module} helper could not start, and will be tried again: {error}")
+            self._failed.add(module)
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.sha256(ascii(texts).encode()).hexdigest()[:8]
