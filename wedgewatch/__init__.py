@@ -17,7 +17,19 @@ if TYPE_CHECKING:
     from wedgewatch.evidence.verdict import Verdict
 
 __version__ = "0.1.0"
-__all__ = ["StalledWaitError", "bounded_wait", "agree", "grace", "install", "note", "progress", "set_pending", "triage", "uninstall", "waiting"]
+__all__ = [
+    "StalledWaitError",
+    "agree",
+    "bounded_wait",
+    "grace",
+    "install",
+    "note",
+    "progress",
+    "set_pending",
+    "triage",
+    "uninstall",
+    "waiting",
+]
 
 _calls: ModuleType | None = None  # the recorder, while installed
 

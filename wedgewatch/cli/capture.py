@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from wedgewatch.cli import report
-from wedgewatch.cli.options import AsJson, RunDir, SpecimenDir, Verbose, fail, settings_from
+from wedgewatch.cli.options import AsJson, RunDir, SpecimenDir, StackLocals, Verbose, fail, settings_from
 from wedgewatch.evidence.base import InputError
 from wedgewatch.watchdog import on_demand
 
@@ -21,11 +21,12 @@ def capture(
     verbose: Verbose = False,
     run_dir: RunDir = None,
     specimen_dir: SpecimenDir = None,
+    stack_locals: StackLocals = None,
 ) -> None:
     """Take a specimen of a live job now."""
-    settings = settings_from(run_dir=run_dir, specimen_dir=specimen_dir)
+    settings = settings_from(run_dir=run_dir, specimen_dir=specimen_dir, stack_locals=stack_locals or None)
     try:
-        for verdict in on_demand.capture_now(settings.run_dir, settings.specimen_dir, pid or []):
+        for verdict in on_demand.capture_now(settings.run_dir, settings.specimen_dir, pid or [], settings):
             report.show(verdict, as_json=as_json, verbose=verbose)
     except InputError as error:
         fail(error)

@@ -1,9 +1,11 @@
 """`wedgewatch run`."""
 
+import logging
 from typing import Annotated
 
 import typer
 
+from wedgewatch.cli import options
 from wedgewatch.cli.options import RunDir, SpecimenDir, fail, settings_from
 from wedgewatch.recorder.settings import ACTIONS, Settings
 
@@ -28,8 +30,20 @@ def run(
     job: Annotated[str | None, typer.Option(metavar="NAME", help="The job's name in reports.")] = None,
     run_dir: RunDir = None,
     specimen_dir: SpecimenDir = None,
+    stop_after: options.StopAfter = None,
+    kill_after: options.KillAfter = None,
+    dry_run: options.DryRun = None,
+    notify_command: options.NotifyCommand = None,
+    webhook: options.Webhook = None,
+    metrics_file: options.MetricsFile = None,
+    keep_specimens: options.KeepSpecimens = None,
+    keep_megabytes: options.KeepMegabytes = None,
+    stack_locals: options.StackLocals = None,
 ) -> None:
-    """Run a program with hooks in every Python process, and watch it from outside too."""
+    """Run a program with hooks in every Python process, and watch it from outside too.
+
+    It exits with the program's own code, or with 75 if --action stop ended the job.
+    """
     from wedgewatch.watchdog import outside  # Linux only, unlike `triage`
 
     settings = settings_from(
@@ -39,7 +53,19 @@ def run(
         job=job,
         run_dir=run_dir,
         specimen_dir=specimen_dir,
+        stop_after=stop_after,
+        kill_after=kill_after,
+        dry_run=dry_run or None,
+        notify_command=notify_command,
+        webhook=webhook,
+        metrics_file=metrics_file,
+        keep_specimens=keep_specimens,
+        keep_megabytes=keep_megabytes,
+        stack_locals=stack_locals or None,
     )
+    if (dry_run or stop_after or kill_after) and settings.action != "stop":
+        flag = "--dry-run" if dry_run else "--stop-after" if stop_after else "--kill-after"
+        logging.getLogger("wedgewatch").warning("wedgewatch: %s does nothing without --action stop", flag)
     try:
         code = outside.run(command, settings)
     except OSError as error:

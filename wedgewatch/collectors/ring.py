@@ -11,6 +11,7 @@ from zlib import crc32
 
 import msgspec
 
+from wedgewatch.collectors import bounded_waits, redact
 from wedgewatch.collectors import ring_records as decode
 from wedgewatch.collectors.ring_records import NS, Names
 from wedgewatch.collectors.ring_status import RingStatus, RingVitals
@@ -121,12 +122,13 @@ class RingFile:
         wall = (
             recording.heartbeat + status.wall_offset if recording.heartbeat and status.wall_offset else None
         )
-        return Process(
+        process = Process(
             id=self.id,
             recording=recording,
             dumps=[StackDump("self-report", vitals.stacks, wall)] if vitals.stacks else [],
             **{field: getattr(status, field) for field in _IDENTITY},
         )
+        return redact.scrub(process)
 
     def _recording(
         self, descriptor: int, tail: int | None, agreements: int | None, now: float
@@ -175,6 +177,7 @@ class RingFile:
             agreements=decode.agreements(agreed, names),
             ops=ops,
         )
+        bounded_waits.join_pieces(recording)
         return recording, vitals
 
     def _history(self, descriptor: int, tail: int | None) -> bytes:

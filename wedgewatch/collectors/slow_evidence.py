@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from wedgewatch.collectors import nvml, processes, pyspy, self_dump, specimen
+from wedgewatch.collectors import nvml, processes, pyspy, self_dump, specimen, stack_locals
 from wedgewatch.collectors.instrument import Unavailable
 from wedgewatch.collectors.ring import RingFile
 from wedgewatch.evidence.base import InputError
@@ -22,7 +22,13 @@ DEADLINE = 20.0
 PARALLEL_DUMPS = 8
 
 
-def add(folder: Path, targets: Sequence[Process], rings: Sequence[RingFile], profiled: Sequence[str]) -> None:
+def add(
+    folder: Path,
+    targets: Sequence[Process],
+    rings: Sequence[RingFile],
+    profiled: Sequence[str],
+    with_locals: bool = False,
+) -> None:
     """`profiled` holds the ids of the processes that are worth a profile."""
     live = [process for process in targets if processes.is_reachable(process)]
     ring_of = {ring.id: ring for ring in rings}
@@ -49,6 +55,11 @@ def add(folder: Path, targets: Sequence[Process], rings: Sequence[RingFile], pro
         profile = pyspy.profile(process.pid or 0, seconds=PROFILE_SECONDS)
         specimen.write_json(specimen.process_file(folder, "profiles", process), profile)
 
+    def take_locals(process: Process) -> None:
+        with turn:
+            found = stack_locals.read(process.pid or 0)
+        specimen.write_json(specimen.process_file(folder, "locals", process), found)
+
     def take_usage(process: Process) -> None:
         usage[process.id] = processes.measure_usage(process, USAGE_SECONDS)
 
@@ -59,6 +70,7 @@ def add(folder: Path, targets: Sequence[Process], rings: Sequence[RingFile], pro
             for p in live
             if p.id in profiled and not _is_stopped(p)
         ),
+        *(("locals", process.id, partial(take_locals, process)) for process in live if with_locals),
         *(("CPU and memory rates", process.id, partial(take_usage, process)) for process in live),
         ("GPU samples", "", lambda: specimen.write_json(folder / specimen.GPUS, nvml.sample_gpus())),
     ]

@@ -152,6 +152,12 @@ class Thresholds(Data):
     always_busy: bool = False
     specimen_dir: str = ""
     chosen: bool = False  # set by the program's own call, not inherited
+    kill_after: float = 10.0
+    dry_run: bool = False
+    metrics_file: str = ""
+    keep_specimens: int = 50
+    keep_megabytes: int = 1024
+    stack_locals: bool = False
 
 
 class Recording(Data):

@@ -13,6 +13,13 @@ from wedgewatch.recorder.settings import Settings
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # The children of a rank inherit its RANK. This tells them that it is taken.
 RANK_OWNER = "WEDGEWATCH_RANK_OWNER"
+# "PID:START" of the nearest ancestor with a ring. It lets `stop` find a child that has lost its parent.
+ANCESTOR = "WEDGEWATCH_ANCESTOR"
+# Specimens copy these, so the webhook and the notify command are not among them.
+_IN_THE_RING = (
+    *("stall_after", "always_busy", "action", "stop_after", "kill_after", "dry_run"),
+    *("metrics_file", "keep_specimens", "keep_megabytes", "stack_locals"),
+)
 
 
 def describe(settings: Settings, chosen: bool) -> dict[str, Any]:
@@ -37,9 +44,7 @@ def describe(settings: Settings, chosen: bool) -> dict[str, Any]:
 
 
 def from_settings(settings: Settings, chosen: bool) -> dict[str, Any]:
-    thresholds = {
-        name: getattr(settings, name) for name in ("stall_after", "stop_after", "action", "always_busy")
-    }
+    thresholds = {name: getattr(settings, name) for name in _IN_THE_RING}
     return {
         "job": settings.job,
         "replica": settings.replica,

@@ -33,19 +33,27 @@ def start(settings: Settings, chosen: bool) -> None:
         settings = dataclasses.replace(settings, job=new_job_id())
     state.settings, state.chosen = settings, chosen
     for name, value in settings.as_variables().items():  # so that children join the same job
-        _replaced_variables.setdefault(name, os.environ.get(name))
-        os.environ[name] = value
+        _export(name, value)
     if state.tables is not None:
         if state.tables.ring.path.parent != settings.run_dir:
             state.log.warning("wedgewatch: the ring stays in %s", state.tables.ring.path.parent)
         state.publish(**identity.from_settings(settings, chosen))
     if first:
-        state.on_open.append(_arrange_exit_mark)
+        state.on_open += [_arrange_exit_mark, _mark_descendants]
         gc.callbacks.append(vitals.mark_collection)
         patches.when_imported("multiprocessing.spawn", _hook_spawn)
         torch_hooks.hook_when_imported()
     if chosen or identity.from_launcher():
         state.open_tables()
+
+
+def _export(name: str, value: str) -> None:
+    _replaced_variables.setdefault(name, os.environ.get(name))
+    os.environ[name] = value
+
+
+def _mark_descendants(ring: Ring) -> None:
+    _export(identity.ANCESTOR, f"{ring.pid}:{ring.status['start_ticks']}")
 
 
 def stop() -> None:

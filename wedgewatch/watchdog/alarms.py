@@ -1,8 +1,6 @@
 """The start, the changes and the end of an alarm: the specimen, and one log line for each."""
 
 import logging
-import subprocess
-from pathlib import Path
 
 from wedgewatch.analyzers.analyze import analyze
 from wedgewatch.analyzers.job import Job
@@ -10,8 +8,10 @@ from wedgewatch.analyzers.phrases import duration
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.evidence.text import printable
 from wedgewatch.evidence.verdict import Verdict
-from wedgewatch.watchdog import capture
+from wedgewatch.watchdog import capture, policy
+from wedgewatch.watchdog.diagnosis import headline
 from wedgewatch.watchdog.episodes import Episode
+from wedgewatch.watchdog.helpers import Helpers
 
 log = logging.getLogger("wedgewatch")
 
@@ -20,21 +20,14 @@ def say(level: int, text: str) -> None:
     log.log(level, "wedgewatch: %s", printable(text))
 
 
-def headline(verdict: Verdict) -> str:
-    return f"{verdict.verdict} ({verdict.cause}, {verdict.confidence}): {verdict.summary}"
-
-
 def alarm_line(verdict: Verdict) -> str:
     where = f" Specimen: {verdict.specimen}" if verdict.specimen else ""
     return f"ALARM in job {verdict.job}: {headline(verdict)}{where}"
 
 
 class Alarms:
-    def __init__(self) -> None:
-        self.captures: list[subprocess.Popen[bytes]] = []  # still adding slow evidence
-
-    def reap(self) -> None:
-        self.captures = [child for child in self.captures if child.poll() is None]
+    def __init__(self, helpers: Helpers) -> None:
+        self._helpers = helpers
 
     def start(self, job: LiveJob) -> Episode | None:
         """Raises the alarm, unless another watcher has or a full look shows that the job has recovered."""
@@ -47,12 +40,12 @@ class Alarms:
             episode.close()
             return None
         evidence.trigger = verdict.trigger
-        limits = Job(evidence).thresholds
+        settings = policy.settings_of(Job(evidence))
         trouble = ""
-        if limits.action != "log":
+        if settings.action != "log":
             try:
-                folder = capture.begin(evidence, verdict, Path(limits.specimen_dir))
-                self.captures.append(capture.complete_in_background(folder, job.rings))
+                folder = capture.begin(evidence, verdict, settings.specimen_dir)
+                capture.complete_in_background(folder, job.rings, settings, self._helpers)
             except OSError as error:
                 trouble = f" The capture failed: {error}"
         level = logging.ERROR if verdict.severity == "critical" else logging.WARNING
@@ -71,7 +64,7 @@ class Alarms:
         ):
             verdict.specimen = earlier.specimen
             say(logging.WARNING, f"job {job.name} is now: {headline(verdict)}")
-            episode.record.verdict = verdict
+            episode.record.verdict, episode.record.revised = verdict, True
             episode.save()
 
     def clear(self, job: LiveJob, episode: Episode) -> None:

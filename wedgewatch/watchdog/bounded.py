@@ -58,7 +58,12 @@ def wait(
 
 
 def _await_stall(
-    op: resumable.Polled | resumable.Parked, work: Any, lookout: Lookout, since: float, limit: float, turns: int
+    op: resumable.Polled | resumable.Parked,
+    work: Any,
+    lookout: Lookout,
+    since: float,
+    limit: float,
+    turns: int,
 ) -> str:
     """Why the wait is stalled, or "" once it has ended."""
     while not op.is_done(work, max(min(LOOK_EVERY, since + limit - time.monotonic()), 0.0)):
@@ -73,11 +78,15 @@ def _await_stall(
     return ""
 
 
-def _error(site: str, reason: str, turns: int, lasted: float, lookout: Lookout) -> "wedgewatch.StalledWaitError":
+def _error(
+    site: str, reason: str, turns: int, lasted: float, lookout: Lookout
+) -> "wedgewatch.StalledWaitError":
     verdict = None
     with state.guarded(Lookout.PART):
         verdict = lookout.explain()
-    lines = [f"the wait at {site} is still stalled after {duration(lasted)} and {count(turns, 'turn')}: {reason}."]
+    lines = [
+        f"the wait at {site} is still stalled after {duration(lasted)} and {count(turns, 'turn')}: {reason}."
+    ]
     if verdict is None:
         lines.append("There is no ring to tell what its peer is doing; see wedgewatch.install().")
     else:

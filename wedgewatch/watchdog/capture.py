@@ -1,10 +1,6 @@
-"""Takes a specimen. As a program, it adds the slow evidence to one: SPECIMEN [RING...]."""
+"""Takes a specimen. As a helper, it adds the slow evidence to one."""
 
 import contextlib
-import os
-import signal
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,11 +11,13 @@ from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.process import Evidence
 from wedgewatch.evidence.verdict import Verdict
 from wedgewatch.recorder.settings import Settings
-from wedgewatch.watchdog import boot, retention
+from wedgewatch.watchdog import helpers, retention
+from wedgewatch.watchdog.helpers import Helpers
 
 VERDICT = "verdict.json"
 STOP_LOG = "stop.log"
 MOST_PROFILES = 4
+MOST_RINGLESS_PROFILES = 16
 
 
 def begin(evidence: Evidence, verdict: Verdict, specimen_dir: Path) -> Path:
@@ -39,10 +37,10 @@ def write_whole(folder: Path, evidence: Evidence, verdict: Verdict) -> None:
 
 
 def make_room(folder: Path, settings: Settings) -> None:
-    retention.prune(folder.parent, settings.keep_specimens, settings.keep_megabytes, spare=folder)
+    retention.prune(folder.parent, settings.keep_specimens, settings.keep_megabytes, [folder])
 
 
-def complete(folder: Path, rings: Sequence[RingFile]) -> Verdict:
+def complete(folder: Path, rings: Sequence[RingFile], with_locals: bool = False) -> Verdict:
     """Runs the slow instruments, and judges again with what they found."""
     evidence = specimen.read(folder)
     first = analyze(evidence)
@@ -50,32 +48,35 @@ def complete(folder: Path, rings: Sequence[RingFile]) -> Verdict:
     suspects = first.culprit_ids or [
         line.id for line in first.processes if first.wedged and line.rank is not None
     ]
-    slow_evidence.add(folder, evidence.processes, rings, suspects[:MOST_PROFILES])
+    # With no ring, only a profile shows that a process stays where its dumps found it.
+    ringless = [process.id for process in evidence.processes if process.recording is None]
+    profiled = [*suspects[:MOST_PROFILES], *ringless[:MOST_RINGLESS_PROFILES]]
+    slow_evidence.add(folder, evidence.processes, rings, profiled, with_locals)
     verdict = analyze(specimen.read(folder))
     verdict.specimen = str(folder)
     specimen.write_json(folder / VERDICT, verdict)
     return verdict
 
 
-def complete_in_background(folder: Path, rings: Sequence[RingFile]) -> "subprocess.Popen[bytes]":
-    """In a session of its own: the job may be killed at any moment, and py-spy can't pause its own caller."""
-    root = str(Path(__file__).parents[2])
-    program = f"import sys; sys.path.append({root!r}); import {__name__} as capture; capture.main()"
-    return subprocess.Popen(
-        [sys.executable, "-c", program, os.path.abspath(folder), *(str(ring.path) for ring in rings)],
-        env=boot.without_hooks(os.environ),
-        cwd="/",
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
+def complete_in_background(
+    folder: Path, rings: Sequence[RingFile], settings: Settings | None = None, starter: Helpers | None = None
+) -> None:
+    """The job may be killed at any moment, and py-spy can't pause its own caller.
+
+    With `settings`, it also makes room in the specimen folder, and keeps locals if they ask for that.
+    """
+    request = (folder.absolute(), [ring.path.absolute() for ring in rings], settings)
+    (starter or Helpers()).start("capture", request, folder, quiet=True)
 
 
-def main() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+def main(request: bytes) -> None:
+    folder, paths, settings = helpers.decode(request, tuple[Path, list[Path], Settings | None])
     rings = []
-    for path in sys.argv[2:]:
+    for path in paths:
         with contextlib.suppress(InputError):
-            rings.append(RingFile(Path(path)))
-    complete(Path(sys.argv[1]), rings)
+            rings.append(RingFile(path))
+    try:
+        complete(folder, rings, settings is not None and settings.stack_locals)
+    finally:
+        if settings is not None:
+            make_room(folder, settings)

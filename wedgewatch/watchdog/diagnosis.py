@@ -18,7 +18,8 @@ def both_sides(verdict: Verdict) -> list[str]:
     for role in ("culprit", "waiter"):
         alike: dict[str, list[ProcessVerdict]] = {}
         for process in verdict.processes:
-            if process.role == role:
+            # A wait that has only just begun is a bystander's to the verdict.
+            if role == ("waiter" if process.role == "bystander" and process.waits_on else process.role):
                 awaited = [by_id[whom] for whom in process.waits_on if whom in by_id]
                 doing = " ".join(filter(None, (process.state, process.doing))) + at(process.site)
                 alike.setdefault(doing + (f", for {_who(awaited)}" if awaited else ""), []).append(process)

@@ -1,18 +1,24 @@
-"""Starts the helpers that a job needs. This runs beside the heartbeat, so it does nothing slow itself."""
+"""Starts the helpers that a job needs. This runs inside the job, so it does nothing slow itself."""
 
+import contextlib
 import hashlib
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.recorder.settings import Settings
-from wedgewatch.watchdog import leftovers
+from wedgewatch.watchdog import leftovers, policy
 from wedgewatch.watchdog.alarms import say
 from wedgewatch.watchdog.episodes import Episode
 from wedgewatch.watchdog.following import Case
 from wedgewatch.watchdog.helpers import Helpers
+
+_STARTED_IN = "/"  # where a notify command runs
+with contextlib.suppress(OSError):
+    _STARTED_IN = os.getcwd()
 
 
 class Duties:
@@ -20,8 +26,9 @@ class Duties:
         self._helpers = helpers
         self._failed: set[str] = set()
 
-    def stop_when_due(self, episode: Episode) -> None:
-        self._keep("stopper", Case(episode.path, episode.record.started), episode.duty("stop"))
+    def stop_when_due(self, episode: Episode | None) -> None:
+        if episode and episode.record.verdict:
+            self._keep("stopper", Case(episode.path, episode.record.started), episode.duty("stop"))
 
     def send_news(self, episode: Episode, settings: Settings) -> None:
         """Where to send it is a secret that no ring holds, so each watcher that knows offers to."""
@@ -29,12 +36,16 @@ class Duties:
             "case": Case(episode.path, episode.record.started),
             "verdict": episode.record.verdict,
             "settings": settings,
+            "folder": _STARTED_IN,
         }
-        self._keep("notifier", request, episode.duty(f"news-{_digest(settings.notify_command, settings.webhook)}"))
+        self._keep(
+            "notifier", request, episode.duty(f"news-{_digest(settings.notify_command, settings.webhook)}")
+        )
 
-    def export_metrics(self, job: LiveJob, path: str) -> None:
-        duty = job.folder / f"metrics-{_digest(path)}.lock"
-        self._keep("exporter", (duty, path), duty)
+    def export_metrics(self, job: LiveJob) -> None:
+        for path in policy.metrics_files(job):
+            duty = job.folder / f"metrics-{_digest(path)}.lock"
+            self._keep("exporter", (duty, path), duty)
 
     def bound_leftovers(self, jobs: Sequence[LiveJob], settings: Settings) -> None:
         if leftovers.beyond_the_bound(leftovers.ended(jobs)):

@@ -9,10 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from wedgewatch.analyzers.analyze import analyze
-from wedgewatch.collectors import processes, run_folder
 from wedgewatch.collectors.run_folder import LiveJob, RunFolder
 from wedgewatch.recorder import layout
-from wedgewatch.watchdog import helpers, metrics
+from wedgewatch.watchdog import helpers, metrics, policy
 from wedgewatch.watchdog.episodes import Episode
 
 WRITE_EVERY = 5.0  # and at once when an alarm starts or ends
@@ -24,7 +23,7 @@ def main(request: bytes) -> None:
     folder, written_at, failing = RunFolder(duty.parent), 0.0, False
     shown: object = None
     while True:
-        jobs = [job for job in folder.jobs() if _asks_for(job, path)]
+        jobs = [job for job in folder.jobs() if path in policy.metrics_files(job)]
         episodes = [Episode.of(job) for job in jobs]
         state = [episode and episode.record.started for episode in episodes]
         if state != shown or time.monotonic() - written_at >= WRITE_EVERY:
@@ -36,17 +35,13 @@ def main(request: bytes) -> None:
                 failing = False
             except OSError as error:
                 if not failing:
-                    helpers.tell(f"the metrics file {path} can't be written, and the job runs on: {error.strerror}")
+                    helpers.tell(
+                        f"the metrics file {path} can't be written, and the job runs on: {error.strerror}"
+                    )
                 failing = True
         if not jobs:
             return duty.unlink(missing_ok=True)
         time.sleep(layout.TICK)
-
-
-def _asks_for(job: LiveJob, path: str) -> bool:
-    own = [ring for ring in job.rings if ring.owner == os.geteuid() and processes.is_local(ring.status)]
-    named = any(ring.status.thresholds.metrics_file == path for ring in own)
-    return named and not all(map(run_folder.is_gone, own))
 
 
 def _sample(job: LiveJob, episode: Episode | None) -> metrics.JobSample:

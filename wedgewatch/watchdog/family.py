@@ -13,11 +13,10 @@ from wedgewatch.analyzers.job import Job
 from wedgewatch.collectors import processes
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.recorder import layout
+from wedgewatch.recorder.identity import ANCESTOR
 from wedgewatch.recorder.settings import variable
 from wedgewatch.watchdog.helpers import HELPER_VARIABLE, environment_of
 
-# "PID:START" of the nearest ancestor with a ring. It finds a child that has lost its parent.
-ANCESTOR_VARIABLE = "WEDGEWATCH_ANCESTOR"
 _STAT_PARENT, _STAT_THREADS = 1, 17
 
 
@@ -29,10 +28,6 @@ class Identity(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.pid}:{self.start_ticks}"
-
-    @classmethod
-    def of(cls, pid: int) -> "Identity":
-        return cls(pid, int(layout.stat_fields(pid)[layout.STAT_START_TICKS]))
 
     @property
     def alive(self) -> bool:
@@ -57,6 +52,7 @@ class Family:
         working = {member.id for member in Job(job.look(tail=1, agreements=0)).working}
         # A test runner or a notebook may have a ring only because it started the ranks.
         roots = [ring for ring in rings if ring.id in working or ring.status.thresholds.action == "stop"]
+        self.rings = roots
         self._known = {Identity(ring.status.pid, ring.status.start_ticks) for ring in roots}
         self._ancestors = set(map(str, self._known))
         self._launchers = {ring.status.launcher for ring in rings} - {""}
@@ -91,7 +87,7 @@ class Family:
         # A `run` that wasn't asked to stop may hold a shell or a notebook server, of which the job is a part.
         stoppable = environment.get(variable("action")) == "stop"
         launched = environment.get(layout.LAUNCHER_VARIABLE) in self._launchers
-        return (launched and stoppable) or environment.get(ANCESTOR_VARIABLE) in self._ancestors
+        return (launched and stoppable) or environment.get(ANCESTOR) in self._ancestors
 
     def _environment(self, identity: Identity) -> dict[str, str]:
         if identity not in self._environments:

@@ -29,6 +29,7 @@ from wedgewatch.watchdog import boot
 HELPER_VARIABLE = "WEDGEWATCH_HELPER"  # its value is the id of the `wedgewatch run` that waits for it
 RETRY_AFTER = 15.0
 _STUCK_AFTER = 1.0
+_SECONDS_TO_FORK = 5.0
 _DONE = b"done"
 # A supervisor that ends the job signals all that is left of it, and the news has yet to get out.
 _PROGRAM = """import os, signal, sys
@@ -45,10 +46,9 @@ Result = TypeVar("Result")
 class Helpers:
     def __init__(self, launcher: str = "") -> None:
         self._launcher = launcher or os.environ.get(layout.LAUNCHER_VARIABLE, "")
-        self._starting: list[subprocess.Popen[bytes]] = []
         self._tried_at: dict[Path, float] = {}
 
-    def start(self, module: str, request: object, scratch: Path, lock: int = -1) -> None:
+    def start(self, module: str, request: object, scratch: Path, lock: int = -1, quiet: bool = False) -> None:
         """Runs a module's `main(request)`. The request may hold secrets, so it is no argument."""
         environment = {k: v for k, v in boot.without_hooks(os.environ).items() if not k.startswith(PREFIX)}
         with tempfile.TemporaryFile(dir=scratch) as file:
@@ -61,10 +61,12 @@ class Helpers:
                 cwd="/",
                 stdin=file,
                 stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL if quiet else None,
                 pass_fds=[lock] if lock >= 0 else [],
                 start_new_session=True,
             )
-        self._starting.append(child)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(_SECONDS_TO_FORK)  # it leaves no child for the program's own `os.wait()` to find
 
     def keep_running(self, module: str, request: object, duty: Path) -> None:
         """Of all the watchers' helpers, one holds `duty`. If it dies before it is done, another starts."""
@@ -82,20 +84,13 @@ class Helpers:
         finally:
             os.close(lock)
 
-    def reap(self) -> None:
-        self._starting = [child for child in self._starting if child.poll() is None]
-
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float, give_up: Callable[[], object]) -> None:
         """For `wedgewatch run`: its container may end with it, and take the helpers along."""
         deadline = time.monotonic() + seconds
-        for _ in range(2):  # the first listing may fall between a helper's fork and its parent's exit
-            pids = [
-                pid for pid in psutil.pids() if environment_of(pid).get(HELPER_VARIABLE) == self._launcher
-            ]
-            while pids and time.monotonic() < deadline:
-                time.sleep(0.05)
-                pids = [pid for pid in pids if processes.status_of(pid, None).state != "gone"]
-        self.reap()
+        pids = [pid for pid in psutil.pids() if environment_of(pid).get(HELPER_VARIABLE) == self._launcher]
+        while pids and time.monotonic() < deadline and not give_up():
+            time.sleep(0.05)
+            pids = [pid for pid in pids if processes.status_of(pid, None).state != "gone"]
 
 
 def serve(module: str, lock: int) -> None:

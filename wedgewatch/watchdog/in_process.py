@@ -1,4 +1,4 @@
-"""The out-of-band thread that `install` starts: it keeps the heartbeat and runs a watcher."""
+"""The two threads that `install` starts: one keeps the heartbeat, and one runs a watcher."""
 
 import os
 import threading
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from wedgewatch.recorder import layout, lifecycle, state, vitals
 from wedgewatch.recorder.ring import Ring
-from wedgewatch.recorder.settings import Settings
+from wedgewatch.recorder.settings import Settings, report_misspelt_variables
 
 if TYPE_CHECKING:
     from wedgewatch.evidence.verdict import Verdict
@@ -27,6 +27,8 @@ _thread: "_WatchdogThread | None" = None
 def install(chosen: dict[str, Any] | None, on_alarm: "Callable[[Verdict], object] | None") -> None:
     """`chosen` holds the program's own keywords, and is None where the process inherits its settings."""
     global _on_alarm
+    if chosen is not None and state.settings is None:
+        report_misspelt_variables()
     settings = Settings.resolve(**(chosen or {}))
     _on_alarm = on_alarm or _on_alarm
     with state.guarded("recording"):
@@ -70,7 +72,7 @@ def _at_exit(finalising: bool) -> None:
 
 
 def _call_on_alarm(verdict: "Verdict") -> None:
-    """On a thread of its own, so that a callback which blocks doesn't silence the heartbeat."""
+    """On a thread of its own, so that a callback which blocks doesn't blind the watcher."""
 
     def call(callback: "Callable[[Verdict], object]") -> None:
         try:
@@ -104,21 +106,39 @@ class _WatchdogThread(threading.Thread):
             self.vitals.offer_stack_dumps()
         with state.guarded(WATCHING):
             self._watcher = _new_watcher(ring)
+        # A watcher writes specimens and logs, which can block. A late heartbeat would read as a held GIL.
+        self._beaten = threading.Event()
+        self._look_last = False
+        self._watching = threading.Thread(target=self._keep_watch, name=f"{self.name}-watcher", daemon=True)
+
+    def start(self) -> None:
+        super().start()
+        self._watching.start()
 
     def run(self) -> None:
         with state.guarded("the heartbeat"):
             while not self._halted:
                 self._wake.wait(layout.TICK)
                 self._wake.clear()
-                exiting, self._exiting = self._exiting, False
+                exiting = self._exiting
                 self.vitals.beat()
-                if self._watcher is not None and not self._halted:
+                self._look_last = exiting
+                self._beaten.set()
+
+    def _keep_watch(self) -> None:
+        while not self._halted:
+            self._beaten.wait()
+            self._beaten.clear()
+            exiting = self._look_last and not self._looked_last.is_set()
+            if self._watcher is not None and not self._halted:
+                with state.guarded(WATCHING):
                     self._watch(self._watcher, exiting)
-                if exiting:
-                    self._looked_last.set()
+            if exiting:
+                self._looked_last.set()
 
     def _watch(self, watcher: "Watcher", exiting: bool) -> None:
         watcher.on_alarm = _call_on_alarm if _on_alarm else None
+        watcher.settings = state.settings or watcher.settings
         try:
             failed_at = self._ring.words[layout.FAILED_AT]
             if failed_at != self._failed_at:
@@ -140,7 +160,7 @@ class _WatchdogThread(threading.Thread):
                 state.contain(WATCHING, error)
 
     def last_look(self) -> None:
-        if self.is_alive() and not self._looked_last.is_set():
+        if self.is_alive() and self._watching.is_alive() and not self._looked_last.is_set():
             self._exiting = True
             self._wake.set()
             self._looked_last.wait(EXIT_DEADLINE)
@@ -148,7 +168,10 @@ class _WatchdogThread(threading.Thread):
     def halt(self) -> None:
         self._halted = True
         self._wake.set()
-        self.join(EXIT_DEADLINE)
+        self._beaten.set()
+        for thread in (self, self._watching):
+            if thread.is_alive():
+                thread.join(EXIT_DEADLINE)
 
 
 def _new_watcher(ring: Ring) -> "Watcher | None":
@@ -159,4 +182,5 @@ def _new_watcher(ring: Ring) -> "Watcher | None":
         if state.chosen:
             raise
         return None  # `wedgewatch run` from another environment, which watches from outside
-    return Watcher(ring.path.parent, lambda other: other.path == ring.path, outside=False)
+    assert state.settings is not None
+    return Watcher(state.settings, lambda other: other.path == ring.path, outside=False)

@@ -1,6 +1,7 @@
-"""The helper that sends the news of one episode: its start, and its end, which the job may not live to see."""
+"""The helper that sends the news of one episode: its start, and its end, which the job may not see."""
 
 import contextlib
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ class Request:
     case: Case
     verdict: Verdict
     settings: Settings
+    folder: str  # where the command runs
 
 
 def main(data: bytes) -> bool:
@@ -30,9 +32,13 @@ def main(data: bytes) -> bool:
     follower, latest = Follower(request.case), request.verdict
 
     def send(event: Event, verdict: Verdict) -> None:
-        for failure in notify.send(Notice(event, verdict, time.monotonic() - request.case.started), request.settings):
+        for failure in notify.send(
+            Notice(event, verdict, time.monotonic() - request.case.started), request.settings
+        ):
             helpers.tell(f"the news of job {verdict.job} did not get out: {failure}")
 
+    with contextlib.suppress(OSError):
+        os.chdir(request.folder)
     if latest.specimen:
         specimen.await_completion(Path(latest.specimen), AWAIT_INSTRUMENTS_FOR)
     told = settle(latest) or latest
@@ -41,7 +47,7 @@ def main(data: bytes) -> bool:
     while job := follower.job():
         stopping, ended, episode = stop.is_stopping(job), has_ended(job), follower.episode(job)
         if ended or episode is None or episode.record.over:
-            recovered = episode is None and not ended and not stopping
+            recovered = episode is None and not ended
             break
         if episode.record.verdict and episode.record.verdict != latest:
             latest = episode.record.verdict
@@ -49,7 +55,7 @@ def main(data: bytes) -> bool:
                 send("alarm", latest)
             told = latest
         time.sleep(layout.TICK)
-    send("recovered" if recovered else "stopped" if stopping or _logs_a_stop(told) else "ended", told)
+    send("stopped" if stopping or _logs_a_stop(told) else "recovered" if recovered else "ended", told)
     return True
 
 
@@ -57,5 +63,7 @@ def _logs_a_stop(verdict: Verdict) -> bool:
     """The rings of a stopped job may be gone before the next look."""
     with contextlib.suppress(OSError):
         if verdict.specimen:
-            return Path(verdict.specimen, capture.STOP_LOG).read_bytes().split()[1:2] == [stop.STOPPING.encode()]
+            return Path(verdict.specimen, capture.STOP_LOG).read_bytes().split()[1:2] == [
+                stop.STOPPING.encode()
+            ]
     return False

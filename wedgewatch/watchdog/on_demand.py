@@ -13,11 +13,15 @@ from wedgewatch.collectors.run_folder import LiveJob, RunFolder
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.process import Evidence
 from wedgewatch.evidence.verdict import Verdict
-from wedgewatch.watchdog import capture
+from wedgewatch.recorder.settings import Settings
+from wedgewatch.watchdog import capture, retention
 
 
-def capture_now(run_dir: Path, specimen_dir: Path, pids: Sequence[int]) -> Iterator[Verdict]:
+def capture_now(
+    run_dir: Path, specimen_dir: Path, pids: Sequence[int], settings: Settings | None = None
+) -> Iterator[Verdict]:
     """Every job in the run folder; or with `pids`, those processes, their descendants and their jobs."""
+    settings = settings or Settings.resolve()  # for what to keep
     folder = RunFolder(run_dir)
     jobs = folder.jobs()
     families = [_with_descendants(pid) for pid in pids]
@@ -47,9 +51,11 @@ def capture_now(run_dir: Path, specimen_dir: Path, pids: Sequence[int]) -> Itera
         ended = job is not None and all(map(run_folder.is_gone, job.rings))
         taken.append((job, ended, capture.begin(evidence, analyze(evidence), specimen_dir)))
     for job, ended, specimen in taken:
-        yield capture.complete(specimen, job.rings if job else [])
+        yield capture.complete(specimen, job.rings if job else [], settings.stack_locals)
         if job and ended:
             job.remove()
+    # What was asked for just now stays, however much it is.
+    retention.prune(specimen_dir, settings.keep_specimens, settings.keep_megabytes, [s for _, _, s in taken])
 
 
 def _live_pids(job: LiveJob) -> set[int]:

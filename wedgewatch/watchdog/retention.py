@@ -6,6 +6,7 @@ import re
 import shutil
 import stat
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,20 +25,20 @@ class _Found(NamedTuple):
     path: Path
 
 
-def prune(specimen_dir: Path, keep_specimens: int, keep_megabytes: int, spare: Path | None = None) -> None:
-    """The oldest go first. `spare`, or else the newest, stays whatever its size."""
+def prune(specimen_dir: Path, keep_specimens: int, keep_megabytes: int, spare: Sequence[Path] = ()) -> None:
+    """The oldest go first. Those in `spare`, or else the newest, stay whatever their size."""
     found: list[_Found] = []
     with contextlib.suppress(OSError):
         for path in specimen_dir.iterdir():
             with contextlib.suppress(OSError):
                 found += filter(None, [_if_ours(path)])
-    found.sort(
-        key=lambda each: (spare is not None and each.path.name == spare.name, each.taken), reverse=True
-    )
+    spared = {path.name for path in spare}
+    found.sort(key=lambda each: (each.path.name in spared, each.taken), reverse=True)
     total = 0
     for number, each in enumerate(found):
         total += each.size
-        if number and (number >= keep_specimens or total > keep_megabytes << 20) and not each.being_written:
+        too_much = number >= keep_specimens or total > keep_megabytes << 20
+        if too_much and number and each.path.name not in spared and not each.being_written:
             shutil.rmtree(each.path, ignore_errors=True)
 
 

@@ -46,7 +46,7 @@ def end_job(job: LiveJob, kill_after: float) -> Ending:
     """The signals alone. It imports nothing and starts nothing, so root may call it as the job's user."""
     family = Family(job)
     living = family.living()
-    _mark(job)
+    _mark(job, family)
     killed, left = _end(family, living, kill_after)
     return Ending([each.pid for each in killed], [each.pid for each in left])
 
@@ -116,11 +116,11 @@ def _keep_evidence(decision: Decision, settings: Settings, specimen: Path | None
     return folder
 
 
-def _mark(job: LiveJob) -> None:
+def _mark(job: LiveJob, family: Family) -> None:
     """So that no watcher reports the deaths that follow. The marks are empty, and fit on a full tmpfs."""
     launchers = {ring.status.launcher for ring in job.rings} - {""}
     for path in (
-        job.rings[0].path.with_suffix(_MARK),
+        *(ring.path.with_suffix(_MARK) for ring in family.rings[:1]),
         *(launcher_mark(job.folder, name) for name in launchers),
     ):
         with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ from wedgewatch.collectors.run_folder import LiveJob, RunFolder
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.process import Evidence
 from wedgewatch.evidence.verdict import Verdict
-from wedgewatch.watchdog import capture
+from wedgewatch.watchdog import capture, policy
 from wedgewatch.watchdog.episodes import Episode
 
 OPS_IN_A_LOOK = 32
@@ -97,7 +97,7 @@ class Glance:
         evidence = job.look(OPS_IN_A_LOOK)
         view = Job(evidence)
         self.verdict = analyze(evidence)
-        self.stop_after = stop_after or view.thresholds.stop_after
+        self.stop_after = stop_after or policy.limits_of(view).stop_after
         self._finding, clocks = conclude(view)
         culprits = set(self._finding.culprits)
         self._clocks = [clock for clock in clocks if culprits.intersection(clock.members)] or clocks

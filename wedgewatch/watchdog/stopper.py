@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from wedgewatch.analyzers.job import Job
-from wedgewatch.collectors import specimen
+from wedgewatch.collectors import run_folder, specimen
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.evidence.base import InputError
 from wedgewatch.recorder import layout
@@ -27,9 +27,9 @@ def main(request: bytes) -> bool:
         decision = patience.decide(job, episode)
         if decision and follower.episode(job):
             _stop(job, episode, decision)
-            break
+            return True
         time.sleep(layout.TICK)
-    return True
+    return False
 
 
 class _Patience:
@@ -91,7 +91,16 @@ def _judge(glance: Glance, episode: Episode) -> Decision:
 def _stop(job: LiveJob, episode: Episode, decision: Decision) -> None:
     settings = policy.settings_of(Job(job.look(tail=0, agreements=0)))
     if stop.carry_out(job, decision, settings, _specimen_of(episode)) and not settings.dry_run:
-        job = stop_rules.find_again(job)
-        # A `wedgewatch run` tidies up after itself. Otherwise no watcher may be left.
-        if leftovers.ended([job]) and not any(ring.status.launcher for ring in job.rings):
-            leftovers.remove_if_spent(job)
+        _tidy_up(stop_rules.find_again(job), episode)
+
+
+def _tidy_up(job: LiveJob, episode: Episode) -> None:
+    """No watcher may be left to."""
+    gone = [ring for ring in job.rings if run_folder.is_gone(ring)]
+    if gone == job.rings:
+        leftovers.remove_if_spent(job)
+    elif _specimen_of(episode):
+        # A parent that was spared may start new ranks, and their wedge is a new episode.
+        for ring in gone:
+            run_folder.remove_ring(ring)
+        episode.close()

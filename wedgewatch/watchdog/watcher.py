@@ -1,14 +1,11 @@
 """Watches the jobs in a run folder, one tick at a time. It runs inside a job's processes and outside them."""
 
-import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from wedgewatch.analyzers import agreement
 from wedgewatch.analyzers.analyze import conclude
-from wedgewatch.analyzers.clock import work_is_left
 from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.member import SILENT_AFTER
@@ -18,9 +15,15 @@ from wedgewatch.collectors.run_folder import LiveJob, RunFolder
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.verdict import Verdict
 from wedgewatch.recorder import layout
-from wedgewatch.watchdog.alarms import Alarms, say
+from wedgewatch.recorder.settings import Settings
+from wedgewatch.watchdog import policy, stop, stop_rules
+from wedgewatch.watchdog.alarms import Alarms
+from wedgewatch.watchdog.disagreements import Disagreements
+from wedgewatch.watchdog.duties import Duties
 from wedgewatch.watchdog.episodes import Episode
+from wedgewatch.watchdog.helpers import Helpers
 from wedgewatch.watchdog.lease import Lease
+from wedgewatch.watchdog.leftovers import remove_if_spent
 from wedgewatch.watchdog.pulse import AGREEMENTS_SAMPLED, Pulse
 
 OPS_IN_A_LOOK = 32
@@ -37,24 +40,28 @@ class _Memory:
     hold_until: float = 0.0
     paused: bool = False
     same_since: float = 0.0
-    conclusion: object = None
+    conclusion: object = "none yet"
     revised: bool = False
-    disagreements: dict[object, int] = field(
-        default_factory=dict
-    )  # the latest step reported, or -1 while it lasts
+    disagreements: Disagreements = field(default_factory=Disagreements)
 
 
 class Watcher:
     def __init__(
         self,
-        run_dir: Path,
+        settings: Settings,
         owns: Callable[[RingFile], bool],
         outside: bool,
         on_alarm: Callable[[Verdict], object] | None = None,
+        launcher: str = "",
     ) -> None:
+        self.settings = settings  # this watcher's own; what a job has asked for is in its rings
         self.on_alarm = on_alarm
-        self.alarms = Alarms()
-        self._folder = RunFolder(run_dir)
+        self.helpers = Helpers(launcher)
+        self.alarms = Alarms(self.helpers)
+        self.saw_alarm = False
+        self.ended_wedged = False  # a job ended by itself, in a wedge that it would have been stopped for
+        self._duties = Duties(self.helpers)
+        self._folder = RunFolder(settings.run_dir)
         self._owns = owns
         self._outside = outside
         self._lease = Lease(outside)
@@ -78,10 +85,10 @@ class Watcher:
             try:
                 if self._lease.take(job) or urgent:
                     self._lead(job, memory, urgent)
+                    self._duties.export_metrics(job)
                 self._announce(job)
             except (InputError, FileNotFoundError):
                 self._scanned_at = 0.0  # a ring has been removed
-        self.alarms.reap()
         self._ticked_at = time.monotonic()
 
     def _scan(self) -> None:
@@ -96,11 +103,19 @@ class Watcher:
             for job in jobs:
                 if job not in self._jobs and all(map(run_folder.is_gone, job.rings)):
                     remove_if_spent(job)
+        else:
+            self._duties.bound_leftovers(jobs, self.settings)
 
     def _lead(self, job: LiveJob, memory: _Memory, urgent: bool) -> None:
         episode = Episode.of(job)
         if episode and episode.record.over:
-            return remove_if_spent(job)
+            remove_if_spent(job)
+            return
+        self.saw_alarm |= episode is not None
+        if stop.is_stopping(job):  # the deaths that follow are no news
+            if all(map(run_folder.is_gone, job.rings)):
+                self._end(job)
+            return
         for ring in job.rings:
             ring.refresh()
         if not (memory.pulse.is_due(job) or urgent or episode):
@@ -114,7 +129,9 @@ class Watcher:
         finding, clocks = conclude(view)
         memory.pulse.looked(job, clocks)
         self._follow_episode(job, memory, episode, finding, view.paused, urgent)
-        self._report_disagreements(job, view, memory)
+        if finding.alarm and policy.limits_of(view).action == "stop":
+            self._duties.stop_when_due(Episode.of(job))
+        memory.disagreements.report(job, view)
         if over:
             self._end(job)
 
@@ -158,30 +175,8 @@ class Watcher:
         """A job that is being shut down has not recovered."""
         ranks = [ring for ring in job.rings if run_folder.is_member(ring)] or job.rings
         closed_at = max(ring.time_of(layout.CLOSING_AT) for ring in job.rings)
-        return all(map(run_folder.is_gone, ranks)) or (closed_at > 0 and time.monotonic() - closed_at < 60)
-
-    def _report_disagreements(self, job: LiveJob, view: Job, memory: _Memory) -> None:
-        def news(runs: list[agreement.Disagreement]) -> list[agreement.Disagreement]:
-            latest = {(run.name, run.scope): run for run in sorted(runs, key=lambda run: run.first.step)}
-            return [
-                run
-                for key, run in latest.items()
-                if memory.disagreements.get(key) != (run.ended.step if run.ended else -1)
-            ]
-
-        sampled = agreement.disagreements(view)
-        lasting = {key for key, step in memory.disagreements.items() if step == -1}
-        if news(sampled) or lasting - {(run.name, run.scope) for run in sampled}:
-            # The sample shows that something has changed, and the whole table shows when.
-            everything = agreement.disagreements(Job(job.look(tail=0)))
-            memory.disagreements = {
-                key: step
-                for key, step in memory.disagreements.items()
-                if step != -1 or any(key == (run.name, run.scope) for run in everything)
-            }
-            for run in news(everything):
-                memory.disagreements[run.name, run.scope] = run.ended.step if run.ended else -1
-                say(logging.WARNING, f"job {job.name}: {run.describe()}")
+        left = all(ring.words[layout.EXIT_AT] or run_folder.is_gone(ring) for ring in ranks)
+        return left or (closed_at > 0 and time.monotonic() - closed_at < 60)
 
     def _drop_old_helpers(self, job: LiveJob, view: Job) -> None:
         """Or a job that starts a worker for each task would fill the tmpfs."""
@@ -196,21 +191,27 @@ class Watcher:
                 run_folder.remove_ring(ring)
 
     def _announce(self, job: LiveJob) -> None:
-        episode = Episode.of(job) if self.on_alarm else None
-        if (
-            self.on_alarm
-            and episode
-            and episode.record.verdict
-            and episode.record.started not in self._announced
-        ):
+        has_news = self.settings.notify_command or self.settings.webhook
+        episode = Episode.of(job) if self.on_alarm or has_news else None
+        if episode is None or episode.record.verdict is None:
+            return
+        if has_news:
+            self._duties.send_news(episode, self.settings)
+        if self.on_alarm and episode.record.started not in self._announced:
             self._announced.add(episode.record.started)
             self.on_alarm(episode.record.verdict)
 
     def _end(self, job: LiveJob) -> None:
         episode = Episode.of(job)
-        if episode and episode.record.verdict:
+        if episode and (verdict := episode.record.verdict):
+            self.saw_alarm = True
             self._announce(job)
-            self.alarms.end_with_job(job, episode)
+            if not stop.is_stopping(job):
+                self.alarms.end_with_job(job, episode)
+                asked = policy.settings_of(Job(job.look(0, 0)))
+                self.ended_wedged |= (
+                    asked.action == "stop" and not asked.dry_run and stop_rules.is_final(verdict)
+                )
         remove_if_spent(job)
 
     def finish(self) -> None:
@@ -230,15 +231,3 @@ class Watcher:
 
     def has_open_episode(self) -> bool:
         return any(Episode.of(job) for job in self._jobs)
-
-
-def remove_if_spent(job: LiveJob) -> None:
-    """For a job that has ended. Its rings stay if they may hold a wedge that nobody has captured."""
-    episode = Episode.of(job)
-    if episode is not None:
-        spent = episode.record.verdict is not None and episode.record.verdict.specimen is not None
-    else:
-        view = Job(job.look(OPS_IN_A_LOOK, 0))
-        spent = not work_is_left(view) and conclude(view)[0].alarm is None
-    if spent:
-        job.remove()
