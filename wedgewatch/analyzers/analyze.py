@@ -30,8 +30,8 @@ STRICT_ALARM_LINGERS = 5.0  # seconds, so that a short disagreement is not misse
 def analyze(evidence: Evidence) -> Verdict:
     strands, running, finding = _conclude(Job(evidence))
     warnings = context.add(strands, running, finding)
-    if strands.job.unseen and finding.verdict in ("healthy", "idle"):
-        finding.confidence = "weak" if finding.verdict == "idle" else finding.confidence
+    if _could_be_overturned(strands, finding):
+        finding.confidence = "weak"
     severity: Severity = "ok"
     if finding.alarm or finding.verdict in WEDGES or warnings:
         severity = "critical" if finding.alarm and not finding.may_pass else "warning"
@@ -60,6 +60,17 @@ def analyze(evidence: Evidence) -> Verdict:
     )
 
 
+def _could_be_overturned(strands: Strands, finding: Finding) -> bool:
+    """By what isn't known of some process: its ring, or whether it is stopped or gone."""
+    job = strands.job
+    if finding.verdict == "healthy":
+        return bool(job.unseen) and any(blocked.frozen for blocked in strands.blocked.values())
+    if any(member.state == "unknown" and member.silent for member in job.working):
+        return True
+    # Ranks that wait for each other do so whatever the others do. Any other answer may lie with the unseen.
+    return bool(job.unseen) and finding.cause not in ("cycle", "stopped") and finding.verdict != "dead_rank"
+
+
 def conclude(job: Job) -> tuple[Finding, list[Clock]]:
     """The same rules without the report, for a watcher that asks often."""
     _, running, finding = _conclude(job)
@@ -76,7 +87,7 @@ def _conclude(job: Job) -> tuple[Strands, list[Clock], Finding]:
     if finding is None and all(member.gone for member in job.working or job.members):
         job.rewind()
         strands, running = Strands(job), clocks(job)
-        finding = _first_that_fits(strands, running) or calm.describe(strands, running)
+        finding = _first_that_fits(strands, running) or calm.ended(running)
         finding.alarm = None
         finding.evidence.append("The whole job has ended since; this is how it stood at its last heartbeat.")
     return strands, running, finding or _strict_disagreement(job) or calm.describe(strands, running)

@@ -37,6 +37,14 @@ def describe(strands: Strands, clocks: list[Clock]) -> Finding:
     return _unfed(strands, clocks[0])
 
 
+def ended(clocks: list[Clock]) -> Finding:
+    if any(clock.pending for clock in clocks):
+        return Finding(
+            "inconclusive", "ended", "weak", "The job has ended with work pending, and shows no wedge."
+        )
+    return Finding("idle", "ended", "likely", "The job has ended, and no work was pending.")
+
+
 def _with_work(strands: Strands, clock: Clock) -> Finding:
     pending = f"{count(clock.pending, 'request')} pending"
     if clock.off:

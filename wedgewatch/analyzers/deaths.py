@@ -47,10 +47,8 @@ def find(strands: Strands, clocks: list[Clock]) -> Finding | None:
         if f.ago >= failures[0].ago - FAILURES_AT_ONCE
         for peer in _blamed(job, f, suspects)
     }
-    missed = [member for member in candidates if member in blamed]
-    missed = missed or [
-        m for m in candidates if _is_awaited(strands, m) or _leaves_work_pending(job, m, clocks)
-    ]
+    missed = [member for member in candidates if member in blamed or _is_awaited(strands, member)]
+    missed = missed or [member for member in candidates if _leaves_work_pending(job, member, clocks)]
     # A clean exit is a normal end, unless it left work undone.
     has_work = any(clock.pending for clock in clocks) or work_is_left(job)
     culprits = [member for member in missed if member.recording.exit != "clean" or has_work]

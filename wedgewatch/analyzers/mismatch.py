@@ -3,6 +3,7 @@
 from wedgewatch.analyzers import alignment
 from wedgewatch.analyzers.alignment import Split
 from wedgewatch.analyzers.finding import Finding
+from wedgewatch.analyzers.groups import GroupView
 from wedgewatch.analyzers.member import Member
 from wedgewatch.analyzers.needs import counterpart
 from wedgewatch.analyzers.phrases import sentence, verb, who
@@ -12,13 +13,15 @@ from wedgewatch.evidence.ranks import name_ranks
 
 def find(strands: Strands, stalled: bool) -> Finding | None:
     """A difference in an op that finished is only a warning, so this starts from those that didn't."""
+    if stalled and (enqueued := _among_enqueued(strands)):
+        return enqueued
     stuck = [b for b in strands.blocked.values() if b.need.view and (b.frozen or b.failed or b.member.gone)]
     findings = [_in_plans(strands, stuck, stalled)]
     by_op: dict[object, list[Blocked]] = {}
     for blocked in stuck:
         by_op.setdefault(blocked.need, []).append(blocked)
     for waits in by_op.values():
-        if split := _split(strands, waits[0], stalled):
+        if split := _split(strands, waits[0]):
             findings.append(_judge(strands, split, waits, stalled))
     found = [finding for finding in findings if finding]
     if not found:
@@ -29,16 +32,32 @@ def find(strands: Strands, stalled: bool) -> Finding | None:
     return first
 
 
-def _split(strands: Strands, blocked: Blocked, stalled: bool) -> Split | None:
+def _among_enqueued(strands: Strands) -> Finding | None:
+    """Behind a host sync, the device may be stuck in any op that it isn't known to have completed."""
+    syncing = {
+        b.member for b in strands.blocked.values() if b.frozen and b.wait.op.kind in ("sync", "replay")
+    }
+    for view in strands.job.groups:
+        if not view.native and not syncing.isdisjoint(view.parts):
+            split = alignment.first_split(view, after=min(_completed(view, member) for member in view.parts))
+            if split and any(op.state == "enqueued" for op in split.ops):
+                return _judge(strands, split, [], stalled=True)
+    return None
+
+
+def _completed(view: GroupView, member: Member) -> int:
+    if (completed := view.parts[member].completed) is not None:
+        return completed
+    syncs = (op.number for op in reversed(member.recording.ops) if op.kind == "sync" and op.state == "done")
+    synced = next(syncs, 0)
+    return max((seq for seq, op in view.ops(member).items() if op.number < synced), default=0)
+
+
+def _split(strands: Strands, blocked: Blocked) -> Split | None:
     op, view, member = blocked.op, blocked.need.view, blocked.member
     if view is None or op.kind == "setup":
         return None
     if op.kind == "collective":
-        if stalled and blocked.wait.op.kind != "collective" and not view.native:
-            # The host has run on, so the device may be stuck in any op that it hasn't completed.
-            earlier = alignment.first_split(view, after=view.parts[member].completed or 0)
-            if earlier and any(other.state == "enqueued" for other in earlier.ops):
-                return earlier
         return alignment.split_at(view, op.seq)
     if op.peer is None:
         return None

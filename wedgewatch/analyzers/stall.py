@@ -58,7 +58,9 @@ def explain(strands: Strands, clock: Clock) -> Finding:
         summary = f"Work has been pending for {duration(window)}, but every process waits for new work."
         finding = Finding("inconclusive", "lost_work", "weak", summary)
     finding.alarm = "progress_clock"
-    if unseen or (job.unseen and not ends):
+    # With nobody waiting on a rank and no stack of it, nothing shows that it isn't waiting itself.
+    guessed = finding.cause in ("stuck", "busy") and not any(m.process.dumps for m in finding.culprits)
+    if unseen or (guessed and not ends):
         finding.confidence = "weak"
     return finding
 
