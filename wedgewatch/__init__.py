@@ -173,6 +173,9 @@ def triage(*paths: str | os.PathLike[str]) -> Verdict:
     from pathlib import Path
 
     from wedgewatch.analyzers.analyze import analyze
-    from wedgewatch.collectors.intake import read_paths
+    from wedgewatch.collectors.intake import take_in
 
-    return analyze(read_paths([Path(path) for path in paths]))
+    intake = take_in([Path(path) for path in paths])
+    verdict = analyze(intake.evidence)
+    verdict.files_used, verdict.files_unrecognised = list(intake.used), intake.unrecognised
+    return verdict

@@ -4,6 +4,7 @@ rings/ID.json      a process and its recording      stacks/ID.json    its stack 
 processes.json     process states at the alarm      profiles/ID.json  its profile
 manifest.json      the job and the trigger          gpus.json         GPU samples
 usage.json         CPU and memory rates             instruments.json  what could not run; comes last
+locals/ID.json     local variables, if asked for    stop.log          what `stop` said and did
 """
 
 import os
@@ -76,11 +77,17 @@ def process_file(folder: Path, part: str, process: Process) -> Path:
     return folder / part / f"{file_name(process.id)}.json"
 
 
-def create(specimen_dir: Path, evidence: Evidence) -> Path:
-    """Writes what is known at once. `instruments` adds the slower evidence."""
+def create(specimen_dir: Path, evidence: Evidence, token: str = "") -> Path:
+    """Writes what is known at once. `instruments` adds the slower evidence.
+
+    `token` ends the name. A second try with the same token finishes the folder that the first began.
+    """
     specimen_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     prefix = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{file_name(evidence.job)[-40:]}-"
-    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=specimen_dir))
+    folder = next(specimen_dir.glob(f"*Z-*-{token}"), None) if token else None
+    if folder is None:
+        folder = specimen_dir / f"{prefix}{token or os.urandom(4).hex()}"
+        folder.mkdir(mode=0o700)
     write(folder, evidence)
     return folder
 

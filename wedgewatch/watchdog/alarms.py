@@ -32,8 +32,10 @@ class Alarms:
     def start(self, job: LiveJob) -> Episode | None:
         """Raises the alarm, unless another watcher has or a full look shows that the job has recovered."""
         episode = Episode.claim(job)
-        if episode is None:
-            return None
+        return episode and self.report(job, episode)
+
+    def report(self, job: LiveJob, episode: Episode) -> Episode | None:
+        """For the watcher that holds the claim."""
         evidence = job.look()
         verdict = analyze(evidence)
         if not verdict.alarm:
@@ -41,17 +43,21 @@ class Alarms:
             return None
         evidence.trigger = verdict.trigger
         settings = policy.settings_of(Job(evidence))
-        trouble = ""
+        folder, trouble = None, ""
         if settings.action != "log":
             try:
-                folder = capture.begin(evidence, verdict, settings.specimen_dir)
-                capture.complete_in_background(folder, job.rings, settings, self._helpers)
+                folder = capture.begin(evidence, verdict, settings.specimen_dir, episode.record.token)
             except OSError as error:
                 trouble = f" The capture failed: {error}"
         level = logging.ERROR if verdict.severity == "critical" else logging.WARNING
         say(level, alarm_line(verdict) + trouble)
         episode.record.verdict = verdict
         episode.save()
+        try:
+            if folder is not None:
+                capture.complete_in_background(folder, job.rings, settings, self._helpers)
+        except (OSError, RuntimeError) as error:
+            say(logging.WARNING, f"the specimen of job {job.name} gets no stacks: {error}")
         return episode
 
     def revise(self, job: LiveJob, episode: Episode) -> None:

@@ -20,9 +20,9 @@ MOST_PROFILES = 4
 MOST_RINGLESS_PROFILES = 16
 
 
-def begin(evidence: Evidence, verdict: Verdict, specimen_dir: Path) -> Path:
+def begin(evidence: Evidence, verdict: Verdict, specimen_dir: Path, token: str = "") -> Path:
     """Writes the rings, the states, the manifest and the verdict so far."""
-    folder = specimen.create(specimen_dir, evidence)
+    folder = specimen.create(specimen_dir, evidence, token)
     verdict.specimen = str(folder)
     specimen.write_json(folder / VERDICT, verdict)
     return folder

@@ -1,9 +1,8 @@
 """Starts the helpers that a job needs. This runs inside the job, so it does nothing slow itself."""
 
-import contextlib
 import hashlib
 import logging
-import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +14,6 @@ from wedgewatch.watchdog.alarms import say
 from wedgewatch.watchdog.episodes import Episode
 from wedgewatch.watchdog.following import Case
 from wedgewatch.watchdog.helpers import Helpers
-
-_STARTED_IN = "/"  # where a notify command runs
-with contextlib.suppress(OSError):
-    _STARTED_IN = os.getcwd()
 
 
 class Duties:
@@ -36,7 +31,6 @@ class Duties:
             "case": Case(episode.path, episode.record.started),
             "verdict": episode.record.verdict,
             "settings": settings,
-            "folder": _STARTED_IN,
         }
         self._keep(
             "notifier", request, episode.duty(f"news-{_digest(settings.notify_command, settings.webhook)}")
@@ -46,6 +40,10 @@ class Duties:
         for path in policy.metrics_files(job):
             duty = job.folder / f"metrics-{_digest(path)}.lock"
             self._keep("exporter", (duty, path), duty)
+
+    def call_stand_in(self, job: LiveJob, ring: Path, settings: Settings) -> None:
+        duty = job.rings[0].path.with_suffix(".stand-in")
+        self._keep("stand_in", (duty, ring, time.monotonic(), replace(settings, run_dir=job.folder)), duty)
 
     def bound_leftovers(self, jobs: Sequence[LiveJob], settings: Settings) -> None:
         if leftovers.beyond_the_bound(leftovers.ended(jobs)):

@@ -42,6 +42,12 @@ helpers.serve(sys.argv[1], int(sys.argv[3]))
 """
 Result = TypeVar("Result")
 
+# Where a notify command runs. Helpers start in "/", so that no file of the job's is taken for a module.
+_FOLDER_VARIABLE = "WEDGEWATCH_HELPER_STARTED_IN"
+JOB_FOLDER = "/"
+with contextlib.suppress(OSError):
+    JOB_FOLDER = os.environ.get(_FOLDER_VARIABLE) or os.getcwd()
+
 
 class Helpers:
     def __init__(self, launcher: str = "") -> None:
@@ -57,7 +63,7 @@ class Helpers:
             file.seek(0)
             child = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, module, str(Path(__file__).parents[2]), str(lock)],
-                env=environment | {HELPER_VARIABLE: self._launcher or "-"},
+                env=environment | {HELPER_VARIABLE: self._launcher or "-", _FOLDER_VARIABLE: JOB_FOLDER},
                 cwd="/",
                 stdin=file,
                 stdout=subprocess.DEVNULL,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 WATCHING = "the watchdog"
 EXIT_DEADLINE = 5.0
 # A peer's sockets close a moment before the kernel shows it as gone, so a failure is looked at twice or more.
-LOOKS_AFTER_FAILURE = (0.05, 0.15, 0.3)
+LOOKS_AFTER_FAILURE = (0.0, 0.05, 0.15, 0.3)
 FAULTS_BORNE = 5
 
 _on_alarm: "Callable[[Verdict], object] | None" = None
@@ -142,6 +142,7 @@ class _WatchdogThread(threading.Thread):
         try:
             failed_at = self._ring.words[layout.FAILED_AT]
             if failed_at != self._failed_at:
+                watcher.call_stand_in(self._ring.path)
                 for pause in LOOKS_AFTER_FAILURE:
                     time.sleep(pause)
                     watcher.tick(urgent=True)

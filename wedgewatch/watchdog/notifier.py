@@ -11,7 +11,7 @@ from wedgewatch.evidence.verdict import Verdict
 from wedgewatch.recorder import layout
 from wedgewatch.recorder.settings import Settings
 from wedgewatch.watchdog import capture, helpers, notify, stop
-from wedgewatch.watchdog.episodes import settle
+from wedgewatch.watchdog.episodes import settle, specimen_of
 from wedgewatch.watchdog.following import Case, Follower, has_ended
 from wedgewatch.watchdog.notify import Event, Notice
 
@@ -24,7 +24,6 @@ class Request:
     case: Case
     verdict: Verdict
     settings: Settings
-    folder: str  # where the command runs
 
 
 def main(data: bytes) -> bool:
@@ -38,9 +37,9 @@ def main(data: bytes) -> bool:
             helpers.tell(f"the news of job {verdict.job} did not get out: {failure}")
 
     with contextlib.suppress(OSError):
-        os.chdir(request.folder)
-    if latest.specimen:
-        specimen.await_completion(Path(latest.specimen), AWAIT_INSTRUMENTS_FOR)
+        os.chdir(helpers.JOB_FOLDER)
+    if folder := specimen_of(latest):
+        specimen.await_completion(folder, AWAIT_INSTRUMENTS_FOR)
     told = settle(latest) or latest
     send("alarm", told)
     stopping = recovered = False

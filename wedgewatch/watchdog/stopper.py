@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from pathlib import Path
 
 from wedgewatch.analyzers.job import Job
 from wedgewatch.collectors import run_folder, specimen
@@ -10,7 +9,7 @@ from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.evidence.base import InputError
 from wedgewatch.recorder import layout
 from wedgewatch.watchdog import helpers, leftovers, policy, stop, stop_rules
-from wedgewatch.watchdog.episodes import Episode
+from wedgewatch.watchdog.episodes import Episode, specimen_of
 from wedgewatch.watchdog.following import Case, Follower, has_ended
 from wedgewatch.watchdog.stop_rules import Decision, Glance
 
@@ -70,13 +69,8 @@ class _Patience:
         return None if too_soon and not stop_rules.is_final(decision.verdict) else decision
 
 
-def _specimen_of(episode: Episode) -> Path | None:
-    verdict = episode.record.verdict
-    return Path(verdict.specimen) if verdict and verdict.specimen else None
-
-
 def _judge(glance: Glance, episode: Episode) -> Decision:
-    folder, fresh = _specimen_of(episode), episode.lasted < SPECIMEN_IS_FRESH_FOR
+    folder, fresh = specimen_of(episode.record.verdict), episode.lasted < SPECIMEN_IS_FRESH_FOR
     # The alarm's own specimen is finished while the job still stands, whatever is judged afterwards.
     complete = folder and specimen.await_completion(folder, SPECIMEN_DEADLINE - episode.lasted)
     if folder and complete and fresh and stop_rules.is_final(glance.verdict):
@@ -90,7 +84,7 @@ def _judge(glance: Glance, episode: Episode) -> Decision:
 
 def _stop(job: LiveJob, episode: Episode, decision: Decision) -> None:
     settings = policy.settings_of(Job(job.look(tail=0, agreements=0)))
-    if stop.carry_out(job, decision, settings, _specimen_of(episode)) and not settings.dry_run:
+    if stop.carry_out(job, decision, settings, specimen_of(episode.record.verdict)) and not settings.dry_run:
         _tidy_up(stop_rules.find_again(job), episode)
 
 
@@ -99,7 +93,7 @@ def _tidy_up(job: LiveJob, episode: Episode) -> None:
     gone = [ring for ring in job.rings if run_folder.is_gone(ring)]
     if gone == job.rings:
         leftovers.remove_if_spent(job)
-    elif _specimen_of(episode):
+    elif specimen_of(episode.record.verdict):
         # A parent that was spared may start new ranks, and their wedge is a new episode.
         for ring in gone:
             run_folder.remove_ring(ring)

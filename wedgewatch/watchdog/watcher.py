@@ -30,7 +30,7 @@ OPS_IN_A_LOOK = 32
 SCAN_EVERY = 2.0
 CLEAR_AFTER = 1.0  # seconds without a reason for the alarm
 REVISE_AFTER = 2.0
-ABANDONED_AFTER = 5.0  # a claim with no verdict by then is a dead watcher's
+ABANDONED_AFTER = 5.0  # a claim with no verdict by then is a frozen watcher's
 KEEP_HELPERS_FOR = 60.0  # beyond stall_after; their last progress still counts until then
 
 
@@ -128,7 +128,7 @@ class Watcher:
         self._drop_old_helpers(job, view)
         finding, clocks = conclude(view)
         memory.pulse.looked(job, clocks)
-        self._follow_episode(job, memory, episode, finding, view.paused, urgent)
+        self._follow_episode(job, memory, episode, finding, view.paused, urgent or over)
         if finding.alarm and policy.limits_of(view).action == "stop":
             self._duties.stop_when_due(Episode.of(job))
         memory.disagreements.report(job, view)
@@ -153,10 +153,13 @@ class Watcher:
             memory.conclusion, memory.same_since, memory.revised = conclusion, now, False
         steady_for = now - memory.same_since
         if episode is None:
-            if finding.alarm and (urgent or now >= memory.hold_until):
+            # A thaw can make the living look stuck, but it makes nobody look dead.
+            if finding.alarm and (urgent or finding.verdict == "dead_rank" or now >= memory.hold_until):
                 memory.revised = self.alarms.start(job) is not None
         elif episode.record.verdict is None:
-            if episode.lasted > ABANDONED_AFTER:
+            if episode.take_over():
+                self.alarms.report(job, episode)
+            elif episode.lasted > ABANDONED_AFTER:
                 episode.close()
         elif not finding.alarm:
             if (
@@ -228,6 +231,14 @@ class Watcher:
             ended = all(ring.words[layout.EXIT_AT] or run_folder.is_gone(ring) for ring in job.rings)
             if ended and (self._outside or not any(ring.status.launcher for ring in job.rings)):
                 self._end(job)
+
+    def call_stand_in(self, ring: Path) -> None:
+        """This process has failed an op, and may be killed before it can look."""
+        if not self._jobs:
+            self._scan()
+        for job in self._jobs:
+            if not any(other.status.launcher for other in job.rings):
+                self._duties.call_stand_in(job, ring, self.settings)
 
     def has_open_episode(self) -> bool:
         return any(Episode.of(job) for job in self._jobs)

@@ -1,0 +1,28 @@
+import json
+
+
+def test_a_death_is_reported_once_though_every_watcher_is_killed_in_the_act(launch):
+    job = launch(
+        """
+        from wedgewatch.watchdog import alarms
+
+        # The worst moment for a launcher's signal: the claim is made, and the specimen begun.
+        alarms.say = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        ww.set_pending(1)
+        dist.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            dist.recv(t, 1)
+        except RuntimeError:
+            forever()
+        """,
+        notify_command="cat >> news",
+    )
+    job.await_log("has ended")
+    assert job.log.count("ALARM") == 1 and len(job.specimens()) == 1
+    assert (job.alarm().verdict, job.alarm().culprits) == ("dead_rank", [1])
+    news = job.folder / "news"
+    job.poll(lambda: news.exists() and news.read_text().count("\n") == 2, "the news")
+    assert [json.loads(line)["event"] for line in news.read_text().splitlines()] == ["alarm", "ended"]
+    job.poll(lambda: not list(job.run_dir.iterdir()), "the rings to go")
