@@ -113,6 +113,8 @@ class _WatchdogThread(threading.Thread):
 
     def start(self) -> None:
         super().start()
+        # The program may take the GIL for good before the first beat.
+        self._ring.words[layout.WATCHDOG_TID] = self.native_id or 0
         self._watching.start()
 
     def run(self) -> None:

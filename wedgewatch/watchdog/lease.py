@@ -17,10 +17,13 @@ class Lease:
         self._outside = outside  # it costs the job nothing, so it always leads
 
     def take(self, job: LiveJob) -> bool:
-        descriptor = os.open(
-            job.rings[0].path.with_suffix(".lead"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600
-        )
+        """FileNotFoundError if the job's rings have been removed."""
+        path = job.rings[0].path.with_suffix(".lead")
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
+            if not job.rings[0].path.exists():
+                path.unlink()  # or it would stay for ever
+                raise FileNotFoundError(job.rings[0].path)
             holder, renewed = _HOLDER.unpack(os.pread(descriptor, _HOLDER.size, 0).ljust(_HOLDER.size, b"\0"))
             now = time.monotonic()
             leads = self._outside or holder == self._token or not 0 <= now - renewed < LAPSES_AFTER
