@@ -1,0 +1,249 @@
+"""What is done to a watched server, and what wedgewatch must say. Each returns a line for the report."""
+
+import json
+import os
+import signal
+import statistics
+import time
+
+from faults import NEVER_ADMITTED_LENGTH
+from server import API_KEY, Failure, HealthProbe, Request, poll
+
+import wedgewatch
+from wedgewatch.collectors import specimen
+
+PROMPTS = ("The quokka of Rottnest Island is", "def fibonacci(n):", "In the beginning,")
+RANKS = ("::Worker", "::scheduler")
+HELPERS = ("::EngineCore", "::detokenizer")
+VERDICT_WITHIN = 25.0
+STALL_AFTER = 20.0
+
+
+def require(condition, otherwise):
+    if not condition:
+        raise Failure(otherwise)
+
+
+def texts(server):
+    return [Request(server, prompt, 16).text() for prompt in PROMPTS]
+
+
+def await_idle(server):
+    poll(lambda: server.look().verdict == "idle", "the verdict `idle`", 30)
+
+
+def start_up(server):
+    server.await_health()
+    require(not server.said("is off"), f"a part is off: {server.said('is off')}")
+    processes = [process for process in server.evidence().processes if process.role]
+    require({p.pid for p in processes} >= set(server.pids(*RANKS, *HELPERS)), "a process is not declared")
+    return ", ".join(f"{p.name} {p.position or ''}".strip() for p in processes)
+
+
+def first_request(server):
+    request = Request(server, PROMPTS[0], 4)
+    request.text()
+    return f"took {request.times[-1] - request.sent_at:.1f} s"
+
+
+def idle(server):
+    time.sleep(120)
+    await_idle(server)
+    return "120 s"
+
+
+def long_prefill(server):
+    with server.fault("slow", server.pids(*RANKS)[0]):
+        request = Request(server, " word" * 800, 1)
+        request.text()
+    took = request.times[0] - request.sent_at
+    require(took > STALL_AFTER + 2, f"the prefill took only {took:.0f} s")
+    return f"{took:.0f} s to the first token, with each chunk slowed"
+
+
+def concurrent_load(server):
+    for request in [Request(server, f"{n}. {PROMPTS[n % 3]}", 12) for n in range(24)]:
+        request.text()
+    return "24 requests at once"
+
+
+def cancelled_requests(server):
+    requests = [Request(server, f"{n}. {PROMPTS[0]}", 900) for n in range(12)]  # some stay queued
+    poll(lambda: any(request.pieces for request in requests), "the first tokens", 120)
+    for request in requests:
+        request.cancel()
+    await_idle(server)
+    return "12 clients hung up, and the verdict is `idle`"
+
+
+def paused(server):
+    vllm = bool(server.pids("::EngineCore"))
+    request = Request(server, PROMPTS[0], 40).await_tokens()
+    server.post(*(("/pause?mode=keep", {}) if vllm else ("/pause_generation", {"mode": "in_place"})))
+    try:
+        time.sleep(STALL_AFTER + 3)
+        require(not request.complete and server.look().cause == "grace", "the server was not paused")
+    finally:
+        server.post("/resume" if vllm else "/continue_generation", {})
+    request.text()
+    return "a request was held through the pause"
+
+
+def shutdown(server):
+    await_idle(server)
+    os.kill(server.process.pid, signal.SIGTERM)
+    poll(lambda: server.ended, "the server's end", 120)
+    return f"{len(list(server.run_dir.glob('*.ring')))} rings left"
+
+
+def privacy(server):
+    secrets = (API_KEY, "quokka", "fibonacci", *(text.strip() for text in texts(server)))
+    files = [
+        path for top in (server.run_dir, server.specimen_dir) for path in top.rglob("*") if path.is_file()
+    ]
+    for path in files:
+        content = path.read_bytes()
+        found = [s for s in secrets if s.encode() in content or json.dumps(s)[1:-1].encode() in content]
+        require(not found, f"{path} holds {found}")
+    return f"no prompt, output or key in {len(files)} files"
+
+
+def ops_in_a_step(server):
+    """The stamps of all the processes together, and the seconds, for one token of a lone request."""
+
+    def stamps():
+        return sum(p.recording.ops[-1].number for p in server.evidence().processes if p.recording.ops)
+
+    request = Request(server, PROMPTS[0], 96).await_tokens()
+    before, first = stamps(), len(request.times)
+    poll(lambda: len(request.times) >= first + 40 or request.complete, "40 tokens", 120)
+    after, last = stamps(), len(request.times)
+    request.text()
+    step = statistics.median(b - a for a, b in zip(request.times, request.times[1:], strict=False))
+    return (after - before) / (last - first), step
+
+
+class Wedge:
+    """From the moment of a fault to its verdict."""
+
+    def __init__(self, server):
+        self._server, self._earlier = server, set(server.specimens())
+        self._cleared = len(server.said("cleared:"))
+        self._began, self._probe = time.monotonic(), HealthProbe(server)
+
+    def expect(self, verdict, pids, cause=None):
+        server = self._server
+        (folder, *more) = poll(
+            lambda: set(server.specimens()) - self._earlier, "an alarm", 2 * VERDICT_WITHIN
+        )
+        took = time.monotonic() - self._began
+        at_alarm = json.loads((folder / "verdict.json").read_text())
+        specimen.await_completion(folder)
+        final = wedgewatch.triage(folder)
+        self.line = f"{took:.1f} s; the engine: {self._probe.result()}. {final.summary} [{folder.name}]"
+        for kind, ids in ((at_alarm["verdict"], at_alarm["culprit_ids"]), (final.verdict, final.culprit_ids)):
+            named = {int(name.rpartition(":")[2]) for name in ids}
+            require(
+                (kind, named) == (verdict, set(pids)),
+                f"{kind} of {ids}, not {verdict} of {pids}: {self.line}",
+            )
+        require(cause in (None, final.cause), f"the cause is {final.cause}: {self.line}")
+        require(took <= VERDICT_WITHIN and not more, f"late or repeated: {self.line}")
+
+    def clears(self):
+        poll(lambda: len(self._server.said("cleared:")) > self._cleared, "the end of the alarm", 60)
+        return self.line
+
+
+def _wedge_in_request(server, fault, verdict, culprits, cause=None):
+    request = Request(server, PROMPTS[0], 32).await_tokens()
+    with fault:
+        wedge = Wedge(server)
+        wedge.expect(verdict, culprits, cause)
+    request.text()
+    return wedge.clears()
+
+
+def rank_stopped_in_request(server):
+    pid = server.pids(*RANKS)[-1]
+    return _wedge_in_request(server, server.stopped(pid), "straggler", [pid], "stopped")
+
+
+def helper_stopped(server):
+    """vLLM's EngineCore, or SGLang's detokenizer."""
+    pid = server.pids(*HELPERS)[0]
+    return _wedge_in_request(server, server.stopped(pid), "straggler", [pid], "stopped")
+
+
+def rank_stuck(server):
+    pid = server.pids(*RANKS)[0]
+    return _wedge_in_request(server, server.fault("stuck", pid), "straggler", [pid])
+
+
+def helper_stuck(server):
+    pid = server.pids(*HELPERS)[0]
+    return _wedge_in_request(server, server.fault("stuck", pid), "straggler", [pid])
+
+
+def rank_stopped_while_idle(server):
+    pid = server.pids(*RANKS)[0]
+    with server.stopped(pid):
+        wedge = Wedge(server)
+        time.sleep(1)
+        request = Request(server, PROMPTS[0], 4)
+        wedge.expect("straggler", [pid], "stopped")
+    request.text()
+    return wedge.clears()
+
+
+def skipped_send(server):
+    """The stage and the one that it fails wait for each other, so both are on the cycle."""
+    ranks = server.pids(*RANKS)
+    pair = [ranks[0], ranks[len(ranks) // 2]]
+    with server.fault("skip-send", pair[0]):
+        wedge, request = Wedge(server), Request(server, PROMPTS[1], 4)
+        wedge.expect("deadlock", pair)
+    request.text()
+    return wedge.clears()
+
+
+def no_admission(server):
+    with server.fault("no-admission", *server.pids("::scheduler", "::EngineCore")):
+        wedge, request = Wedge(server), Request(server, PROMPTS[0], NEVER_ADMITTED_LENGTH)
+        try:
+            wedge.expect("livelock", [])
+        finally:
+            request.cancel()
+            await_idle(server)
+            time.sleep(1)  # for the abort to reach every stage
+    return wedge.clears()
+
+
+def rank_killed(server):
+    pid = server.pids(*RANKS)[-1]
+    Request(server, PROMPTS[0], 200).await_tokens()
+    os.kill(pid, signal.SIGKILL)
+    wedge = Wedge(server)
+    wedge.expect("dead_rank", [pid])
+    return wedge.line
+
+
+def unwatched_stop(server, patience):
+    """How long the engine takes by itself to show a stopped rank."""
+    Request(server, PROMPTS[0], 200).await_tokens()
+    with server.stopped(server.pids(*RANKS)[-1]):
+        probe = HealthProbe(server)
+        probe.join(patience)
+        return probe.result()
+
+
+HEALTHY = (idle, long_prefill, concurrent_load, cancelled_requests, paused)
+RECOVERABLE = (
+    rank_stopped_in_request,
+    rank_stopped_while_idle,
+    helper_stopped,
+    rank_stuck,
+    helper_stuck,
+    no_admission,
+    skipped_send,
+)

@@ -1,0 +1,180 @@
+"""A STAND-IN for SGLang, not the engine: its names and its three processes, with no model and no torch.
+
+benchmarks/engines runs the real one. `MODULES` says where SGLang keeps each name.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import sys
+import time
+from types import SimpleNamespace as Plain
+
+import wedgewatch.recorder.state
+
+MODULES = {
+    "sglang.srt.runtime_context": "get_parallel",
+    "sglang.srt.entrypoints.http_server": "_wait_and_warmup",
+    "sglang.srt.entrypoints.engine": "Engine",
+    "sglang.srt.managers.tokenizer_manager": "TokenizerManager SignalHandler",
+    "sglang.srt.managers.scheduler": "Scheduler",
+    "sglang.srt.managers.detokenizer_manager": "DetokenizerManager sock_recv",
+    "sglang.srt.managers.scheduler_components.weight_updater": "SchedulerWeightUpdaterManager",
+    "sglang.srt.distributed.parallel_state": "GroupCoordinator",
+}
+fork = multiprocessing.get_context("fork")
+
+
+def hold(fault):
+    while os.path.exists(f"flag-{fault}"):
+        time.sleep(0.02)
+
+
+def get_parallel():
+    sizes = {"attn_dp_size": 1, "num_dp_ranks": 1, "nnodes": 1, "pp_size": 1, "tp_size": 1}
+    return Plain(dp_rank=None, pp_rank=0, tp_rank=0, **sizes)
+
+
+def _wait_and_warmup(): ...
+
+
+def sock_recv(socket):
+    return socket.get()
+
+
+class Engine:
+    def generate(self): ...
+
+
+class SignalHandler:
+    def sigterm_handler(self, signum=None, frame=None): ...
+
+
+class GroupCoordinator:
+    def _all_reduce_out_place(self): ...
+    def _all_reduce_in_place(self): ...
+    def _all_gather_into_tensor(self): ...
+    def _reduce_scatter_tensor(self): ...
+    def send(self): ...
+    def recv(self): ...
+    def broadcast_object(self): ...
+
+
+class SchedulerWeightUpdaterManager:
+    def release_memory_occupation(self): ...
+    def resume_memory_occupation(self): ...
+
+    def update_weights_from_disk(self):
+        hold("loading")
+
+
+class Req:
+    """Its prompt has `length` tokens, of which a step takes one. `fate` says what befalls it."""
+
+    def __init__(self, rid, length=1, tokens=3, fate="", bootstrap_room=None):
+        self.rid, self.tokens, self.fate, self.bootstrap_room = rid, tokens, fate, bootstrap_room
+        self.origin_input_ids, self.output_ids = [1] * length, []
+        self.position = self.retraction_count = 0
+
+    def finished(self):
+        return len(self.output_ids) >= self.tokens
+
+
+class Scheduler:
+    def __init__(self, inputs, outputs):
+        wedgewatch.recorder.state.publish(rank=0, world_size=1)  # in place of init_process_group
+        self.outputs, self.weights, self.paused = outputs, SchedulerWeightUpdaterManager(), False
+        self.waiting_queue, self.running_batch, self.chunked_req = [], Plain(reqs=[]), None
+        self.disaggregation_mode, self.grammar_manager = Plain(value="null"), Plain(grammar_queue=[])
+        while True:
+            self.process_input_requests([] if inputs.empty() else [inputs.get()])
+            time.sleep(0.02)
+            if not self.paused and (batch := self.get_next_batch_to_run()):
+                self.run_batch(batch)
+                self.process_batch_result(batch, None)
+
+    def process_input_requests(self, recv_reqs):
+        for request in recv_reqs:
+            if isinstance(request, str):
+                getattr(self if hasattr(self, request) else self.weights, request)()
+            elif request.fate == "grammar":
+                self.grammar_manager.grammar_queue.append(request)
+            elif request.bootstrap_room is None:
+                self.waiting_queue.append(request)
+
+    def pause_generation(self):
+        self.paused = True
+
+    def continue_generation(self):
+        self.paused = False
+
+    def get_next_batch_to_run(self):
+        reqs = [req for req in self.running_batch.reqs if not req.finished()]
+        reqs += [req for req in self.waiting_queue if req.fate != "refused"]
+        self.waiting_queue = [req for req in self.waiting_queue if req.fate == "refused"]
+        for req in reqs:
+            if req.fate == "thrashed" and req.position == len(req.origin_input_ids) - 1:
+                req.position, req.retraction_count = 0, req.retraction_count + 1
+        self.running_batch = Plain(
+            reqs=reqs,
+            forward_mode=Plain(is_decode=lambda: all(req.output_ids for req in reqs)),
+            prefix_lens=[req.position for req in reqs],
+            extend_lens=[1] * len(reqs),
+        )
+        return self.running_batch if reqs else None
+
+    def run_batch(self, batch):
+        hold("stuck-scheduler")
+
+    def process_batch_result(self, batch, result):
+        for req in batch.reqs:
+            req.position += 1
+            if req.position >= len(req.origin_input_ids):
+                req.output_ids.append(7)
+                self.outputs.put((req.rid, req.finished()))
+
+
+class DetokenizerManager:
+    def __init__(self, inputs, outputs):
+        while True:
+            output = sys.modules["sglang.srt.managers.detokenizer_manager"].sock_recv(inputs)
+            hold("stuck-detokenizer")
+            outputs.put(output)
+
+
+class TokenizerManager:
+    def __init__(self):
+        self.rid_to_state = {}
+        self.inputs, tokens, self.outputs = fork.Queue(), fork.Queue(), fork.Queue()
+        fork.Process(target=Scheduler, args=(self.inputs, tokens)).start()
+        fork.Process(target=DetokenizerManager, args=(tokens, self.outputs)).start()
+        self.task = asyncio.create_task(self.handle_loop())
+
+    async def handle_loop(self):
+        while True:
+            await asyncio.sleep(0.005)
+            if not self.outputs.empty():
+                await self._handle_batch_output(self.outputs.get())
+
+    async def _handle_batch_output(self, output):
+        rid, finished = output
+        if finished and not (state := self.rid_to_state.pop(rid)).abort_sent:
+            state.answer.set_result("tokens")
+
+    def _mark_state_dispatched(self, rid):
+        self.rid_to_state[rid].dispatched = True
+
+    async def generate(self, **details):
+        req = Req(os.urandom(4).hex(), **details)
+        state = Plain(obj=req, answer=asyncio.Future(), dispatched=False, abort_sent=False, finished=False)
+        self.rid_to_state[req.rid] = state
+        self.inputs.put(req)
+        self._mark_state_dispatched(req.rid)
+        try:
+            return await state.answer
+        except asyncio.CancelledError:
+            state.abort_sent = True  # as in SGLang, its state stays until the scheduler answers
+            raise
+
+    def call(self, method):
+        self.inputs.put(method)
