@@ -167,7 +167,7 @@ def test_ranks_in_an_engines_own_collective_wait_for_the_absent_one_and_not_for_
         all_reduce = collectives.on_coordinator("all_reduce")
         with all_reduce(group, torch.ones(4)):
             dist.barrier()
-        wedgewatch.set_pending(1)
+        ww.set_pending(1)
         if rank == 2:
             time.sleep(600)
         with all_reduce(group, torch.ones(4)):
