@@ -16,7 +16,7 @@ from pathlib import Path
 
 import scenarios
 from op_cost import seconds_per_stamp
-from server import Failure, Server
+from server import API_KEY, Failure, Server
 
 CHUNK = "32"
 COST_LIMIT = 0.005
@@ -34,6 +34,8 @@ class Campaign:
         values = (str(options.pp), str(options.tp), CHUNK)
         flags = [word for pair in zip(FLAGS[options.engine], values, strict=True) for word in pair]
         self.command = [*options.command, *flags]
+        if options.engine == "sglang":
+            self.command += ["--admin-api-key", API_KEY]  # pausing needs one
         self.watch = "run" if options.under_run else "variable"
         self.stamp_cost = seconds_per_stamp()
         self.failed = False
