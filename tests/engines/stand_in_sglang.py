@@ -81,11 +81,13 @@ class Req:
 
 
 class Scheduler:
-    def __init__(self, inputs, outputs):
+    def __init__(self, outputs):
         wedgewatch.recorder.state.publish(rank=0, world_size=1)  # in place of init_process_group
         self.outputs, self.weights, self.paused = outputs, SchedulerWeightUpdaterManager(), False
         self.waiting_queue, self.running_batch, self.chunked_req = [], Plain(reqs=[]), None
         self.disaggregation_mode, self.grammar_manager = Plain(value="null"), Plain(grammar_queue=[])
+
+    def event_loop(self, inputs):
         while True:
             self.process_input_requests([] if inputs.empty() else [inputs.get()])
             time.sleep(0.02)
@@ -146,7 +148,7 @@ class TokenizerManager:
     def __init__(self):
         self.rid_to_state = {}
         self.inputs, tokens, self.outputs = fork.Queue(), fork.Queue(), fork.Queue()
-        fork.Process(target=Scheduler, args=(self.inputs, tokens)).start()
+        fork.Process(target=lambda: Scheduler(tokens).event_loop(self.inputs)).start()
         fork.Process(target=DetokenizerManager, args=(tokens, self.outputs)).start()
         self.task = asyncio.create_task(self.handle_loop())
 

@@ -39,21 +39,20 @@ def test_the_adapter_does_nothing_unless_it_is_switched_on(serve):
 
 def test_a_healthy_server_declares_its_processes_and_raises_no_alarm(serve):
     body = """
-        await server.generate(length=45, fate="preempted")  # both prefills together outlast stall_after
+        await server.generate(length=60, fate="preempted")  # each prefill outlasts stall_after
         wanted = asyncio.create_task(server.generate(fate="refused"))
         await asyncio.sleep(0.3)
         wanted.cancel()
     """
     job = serve(then(body))
     job.await_flag("done")
-    verdict = job.look_until(lambda verdict: verdict.verdict == "idle")
+    job.look_until(lambda v: v.verdict == "idle" and [line.state for line in v.processes].count("idle") == 2)
     found = {p.role: (p.name, p.replica, p.position) for p in job.evidence().processes}
     assert found == {
         "api_server": ("APIServer", "", {}),
         "engine_core": ("EngineCore", "dp0", {}),
         "worker": ("Worker", "dp0", {"pp": 1}),
     }
-    assert [line.state for line in verdict.processes].count("idle") == 2
     assert not job.log
 
 
