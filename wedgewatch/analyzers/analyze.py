@@ -64,7 +64,8 @@ def _could_be_overturned(strands: Strands, finding: Finding) -> bool:
     """By what isn't known of some process: its ring, or whether it is stopped or gone."""
     job = strands.job
     if finding.verdict == "healthy":
-        return bool(job.unseen) and any(blocked.frozen for blocked in strands.blocked.values())
+        troubled = any(blocked.frozen or blocked.failed for blocked in strands.blocked.values())
+        return bool(job.unseen) and (troubled or job.evidence.trigger in ("state", "progress_clock"))
     if any(member.state == "unknown" and member.silent for member in job.working):
         return True
     # Ranks that wait for each other do so whatever the others do. Any other answer may lie with the unseen.

@@ -53,7 +53,9 @@ def _wedge_lines(strands: Strands, clocks: list[Clock], finding: Finding) -> lis
         for raised in member.recording.raised:
             if raised.text not in finding.summary and not member.failure:
                 lines.append(sentence(f"{who([member])} is handling {raised.text}, raised{at(raised.site)}"))
-    if boundary := channel_counts.first_boundary(job, waits):
+    boundary = channel_counts.first_boundary(job, waits)
+    # Behind a straggler the counts part at innocent stages too.
+    if boundary and (finding.verdict != "straggler" or boundary.stage in finding.culprits):
         lines.append(boundary.text)
     for view in list(dict.fromkeys(blocked.need.view for blocked in waits if blocked.need.seq))[:MOST_LINES]:
         if view is not None:

@@ -8,7 +8,6 @@ from wedgewatch.analyzers.strands import Strand, Strands
 
 
 def explain(strands: Strands, clock: Clock) -> Finding:
-    job = strands.job
     window = min(clock.stalled_for or clock.stall_after, clock.stall_after)
     members = [member for member in clock.members if member.recorded and not member.gone]
     everyone = [Strand(member, member.working_thread) for member in members if member in strands.working]
