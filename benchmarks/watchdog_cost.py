@@ -1,7 +1,7 @@
 """The watchdog's share of a core, the time from a wedge to its specimen, and the cost of analysis.
 
-Eight real gloo ranks in each job. The share is the CPU time of wedgewatch's threads over the wall time, in the rank
-where that is highest, which is the one that reads all the rings.
+Eight real gloo ranks in each job. The share is the CPU time of wedgewatch's threads over the wall time,
+in the rank where that is highest, which is the one that reads all the rings.
 """
 
 import sys

@@ -32,6 +32,7 @@ def poll(condition, what="the condition", seconds=DEADLINE):
 
 def environment(**extra):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("WEDGEWATCH_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes compiles the package again
     if "WEDGEWATCH_STAMP" in os.environ:
         inherited["WEDGEWATCH_STAMP"] = os.environ["WEDGEWATCH_STAMP"]
     return inherited | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | extra
