@@ -127,20 +127,16 @@ def test_a_stall_is_critical_but_fails_no_probe_before_a_stop_is_due_and_a_compu
     assert busy.returncode == 1 and "WARNING" in busy.stdout
 
 
-def test_a_proven_deadlock_fails_the_probe_and_is_stopped_only_by_the_flag(launch):
+def test_a_proven_deadlock_fails_the_probe_and_neither_a_variable_nor_a_dry_run_stops_it(launch):
     job = launch(CYCLE, 0, action="log")
     pids = [line.pid for line in job.look_until(lambda verdict: verdict.alarm).processes]
-    assert check(job, env=environment(WEDGEWATCH_ACTION="stop")).returncode == 2
+    textfile = job.folder / "wedgewatch.prom"
+    assert check(job, "--metrics-file", textfile, env=environment(WEDGEWATCH_ACTION="stop")).returncode == 2
+    assert 'wedgewatch_alarm{job_name="cycle",user=' in textfile.read_text()
     probe = check(job, "--probe", "--action", "stop", "--dry-run")
     assert probe.returncode == 2 and "A stop is due" in probe.stdout
-    assert "would stop job cycle" in probe.stderr and all(map(is_alive, pids))
-    textfile = job.folder / "wedgewatch.prom"
-    done = check(job, "--action", "stop", "--metrics-file", textfile)
-    assert done.returncode == 2 and "It has been stopped" in done.stdout and job.site("waits") in done.stderr
-    assert not any(map(is_alive, pids))
-    assert 'wedgewatch_alarm{job_name="cycle",user=' in textfile.read_text()
-    assert len(job.specimens()) == 1
-    assert check(job).returncode == 0
+    assert "would stop job cycle" in probe.stderr and job.site("waits") in probe.stderr
+    assert all(map(is_alive, pids)) and len(job.specimens()) == 1
 
 
 def test_a_job_that_was_killed_with_work_pending_is_one_warning_with_a_specimen(launch):

@@ -70,7 +70,8 @@ def test_real_ranks_without_hooks_are_found_and_a_stopped_one_is_critical(launch
         assert [line["pid"] for line in found["verdict"]["processes"] if line["role"] == "culprit"] == [
             job.pid(1)
         ]
-        assert [found["specimen"]] == list(map(str, job.specimens()))
+        (again,) = report(wedgewatch(*command, "--quiet", launcher=inside))["jobs"]
+        assert [found["specimen"]] == [again["specimen"]] == list(map(str, job.specimens()))
 
 
 def test_flat_token_metrics_alone_are_only_a_warning_and_nothing_but_metrics_is_asked_for(engine, tmp_path):
@@ -137,7 +138,7 @@ ONE_REPLICA_FLAT = [{"0": Load(1, 7), "1": Load(1, 7)}, {"0": Load(1, 7), "1": L
         (STUCK, [], ADVANCING, "ok", "ok"),
         (STUCK, [], IDLE, "ok", "ok"),
         (STUCK, [], [], "warning", "warning"),  # nothing says that work is pending
-        (ON_A_QUEUE, [], [], "ok", "ok"),  # which is how an idle server looks
+        (ON_A_QUEUE, [], [], "warning", "warning"),
         (ON_A_QUEUE, [], FLAT, "ok", "critical"),
     ],
 )
@@ -152,3 +153,10 @@ def test_constructed_stacks_are_critical_only_with_flat_metrics_and_time(
         severities.append(verdict.severity)
         assert verdict.alarm == (verdict.severity == "critical")
     assert severities == [at_first, a_minute_later]
+
+
+@pytest.mark.parametrize("first", [STUCK, ON_A_QUEUE])
+def test_ranks_that_wait_to_be_handed_work_may_be_an_idle_server(first):
+    follower = rank(0, "broadcast", "torch/distributed/distributed_c10d.py")
+    verdict, _ = hookless_rules.judge(Evidence([follower, first]), [], Trace(), stall_after=20)
+    assert (verdict.severity, verdict.culprits) == ("ok", []) and "may be idle" in verdict.summary

@@ -201,6 +201,6 @@ def _show(result: "Round", request: Request, code: int, seconds: float, as_json:
 
 
 def _nothing_found(request: Request) -> str:
-    if request.whole_host:
-        return "No job is running." if os.geteuid() == 0 else "No job of this user is running."
+    if request.whole_host or not request.run_dir_chosen:
+        return f"No job{' of this user' * (os.geteuid() != 0)}{' with hooks' * request.probe} is running."
     return f"No job has a ring in {request.settings.run_dir}."

@@ -184,6 +184,12 @@ def describe(family: Family) -> list[Process]:
     return found
 
 
+def name_of(members: list[Process]) -> str:
+    """Such as "vllm-4711" or "train.py-4711", after its oldest process."""
+    engines = (title[1].lower() for each in members if (title := ENGINE_TITLE.match(each.name)))
+    return f"{next(engines, members[0].name)}-{members[0].pid}"
+
+
 def listens_on(family: Family, port: int) -> bool:
     for pid in family.pids:
         with contextlib.suppress(psutil.Error, OSError):

@@ -82,7 +82,7 @@ class Observer:
         scan = host_processes.scan()
         self._found = list(map(Path, scan.run_folders))
         self._hookless = [
-            f"No hooks: {found[0].name}, {len(found)} processes; try `wedgewatch check --pid {found[0].pid}`"
+            f"Job {host_processes.name_of(found)} has no hooks, so only `wedgewatch check` can judge it."
             for found in map(host_processes.describe, scan.families)
             if found
         ]

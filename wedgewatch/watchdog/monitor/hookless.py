@@ -1,10 +1,15 @@
 """Checks a job that has no rings, from its process states, repeated stacks, GPUs and metrics."""
 
+import contextlib
+import fcntl
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
-from wedgewatch.collectors import engine_metrics, host_folders, host_processes, processes, pyspy
+import msgspec
+
+from wedgewatch.collectors import engine_metrics, host_folders, host_processes, processes, pyspy, specimen
 from wedgewatch.collectors.host_processes import Family
 from wedgewatch.collectors.instrument import Unavailable
 from wedgewatch.evidence.process import Evidence, Process
@@ -97,8 +102,7 @@ class _Look:
             yield Part(problem=f"the metrics at {self.metrics_trouble}")
         if not evidence.processes and not self.loads:
             return
-        first = next(iter(evidence.processes), None)
-        evidence.job = f"{first.name}-{first.pid}" if first else self.key
+        evidence.job = host_processes.name_of(evidence.processes) if evidence.processes else self.key
         unread = [self.unread[p.id] for p in evidence.processes if p.id in self.unread and not p.dumps]
         evidence.missing += [f"stacks: {reason}" for reason in unread[:1]]
         evidence.missing += [f"GPU samples: {gpu_trouble}"] if gpu_trouble else []
@@ -122,13 +126,29 @@ class _Look:
                 "Its stacks can't be read, so only its states are known.",
             )
             report.notes += unread[:1]
+        shared = request.notes_folder and request.notes_folder / f"check-{specimen.file_name(self.key)}.json"
         if verdict.severity != "ok":
-            same = earlier if earlier and earlier.episode else None
-            report.episode, report.specimen = (
-                (same.episode, same.specimen) if same else (time.monotonic(), None)
-            )
+            if earlier and earlier.episode:
+                report.episode, report.specimen = earlier.episode, earlier.specimen
+            report.episode = report.episode or time.monotonic()
             yield Part(report)
-            if verdict.wedged and not report.specimen:
-                acts.take_specimen(report, evidence, [], request.settings.specimen_dir, request)
+            if verdict.wedged and not report.specimen and request.settings.action != "log":
+                _capture_once(report, evidence, shared, request)
             verdict.specimen = report.specimen
+        elif shared:
+            shared.unlink(missing_ok=True)
         yield Part(report)
+
+
+def _capture_once(report: JobReport, evidence: Evidence, shared: Path | None, request: Request) -> None:
+    """There is no episode file beside any rings, so checks with other flags meet at `shared`."""
+    if shared is None:
+        return acts.take_specimen(report, evidence, [], request.settings.specimen_dir, request)
+    with open(shared, "a+b") as note:
+        fcntl.flock(note, fcntl.LOCK_EX)
+        note.seek(0)
+        with contextlib.suppress(msgspec.DecodeError):
+            report.specimen = msgspec.json.decode(note.read(), type=str)
+        if not report.specimen:
+            acts.take_specimen(report, evidence, [], request.settings.specimen_dir, request)
+            note.write(msgspec.json.encode(report.specimen) if report.specimen else b"")

@@ -1,5 +1,6 @@
 """How much the verdict on a job without rings weighs. The analyzers name a shape; time makes it an alarm."""
 
+import re
 import time
 import zlib
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from wedgewatch.evidence.verdict import Verdict, VerdictKind
 from wedgewatch.watchdog.monitor.results import Trace
 
 Readings = Sequence[tuple[float, dict[str, Load]]]
+_NEEDS_EVERYONE = re.compile("reduce|gather|all_to_all|barrier|init_process_group|new_group")
 
 
 def judge(evidence: Evidence, loads: Readings, earlier: Trace, stall_after: float) -> tuple[Verdict, Trace]:
@@ -76,11 +78,13 @@ def _tokens_advance(loads: Readings) -> bool:
 
 
 def _may_be_well(verdict: Verdict, scene: Scene, computing: bool) -> bool:
-    """An idle server's first rank waits for a request, and its peers wait for that rank."""
+    """An idle server's first rank waits for a request, and its peers for that rank to pass it on."""
     pending = scene.evidence.pending
     if verdict.verdict == "dead_rank" or scene.gpus_spin():
         return False
-    waits_for_input = verdict.verdict == "straggler" and verdict.cause == "queue"
+    waits_for_input = verdict.verdict == "straggler" and not any(
+        _NEEDS_EVERYONE.search(place.call) for place in scene.waiting
+    )
     return computing or pending is not None or waits_for_input
 
 

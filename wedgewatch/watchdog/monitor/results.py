@@ -1,6 +1,7 @@
 """What a check was asked to do, and what it found."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -23,6 +24,7 @@ class Request:
     probe: bool = False
     pids: tuple[int, ...] = ()
     metrics_urls: tuple[str, ...] = ()
+    notes_folder: Path | None = None  # where this user's checks leave notes for each other, if they can
 
 
 class Trace(msgspec.Struct):

@@ -40,6 +40,7 @@ def run(request: Request, quiet: bool) -> Round:
     except OSError as error:
         troubles.append(f"each check starts afresh, since none can leave a note for the next: {error}")
     earlier, held = (memory.earlier, [memory.descriptor]) if memory else (Outcome(), [])
+    request = replace(request, notes_folder=default_run_dir() if memory else None)
     kept_back = NEWS_SHARE * left if tells or settings.metrics_file else 0.0
     outcome = survey(replace(request, deadline=request.deadline - kept_back), earlier, held)
     changes = news.changes(earlier, news.to_remember(earlier, outcome))
