@@ -24,6 +24,7 @@ def scrub(folder: Path, *environments: Path) -> None:
         sysconfig.get_path("stdlib"): f"/usr/{library}",
         sys.base_prefix: "/usr",
         str(ROOT.parent / "shared"): "/opt",
+        str(ROOT / "tests"): "/srv",
         str(ROOT): f"/opt/venv/{library}/site-packages",
     }
     (folder / "verdict.json").unlink(missing_ok=True)

@@ -14,7 +14,13 @@ def describe_processes(strands: Strands, finding: Finding) -> list[ProcessVerdic
     culprits, waiters = set(finding.culprits), set(finding.waiters)
     wedged = finding.verdict not in ("healthy", "idle")
     ids: dict[Need, list[str]] = {}  # one list for all the members of a collective
-    named = {peer for need in {blocked.need for blocked in strands.blocked.values()} for peer in need.absent}
+    needs = {blocked.need for blocked in strands.blocked.values()}
+    named = {peer for need in needs for peer in need.absent}
+    on_culprit = {need for need in needs if not culprits.isdisjoint(need.absent)}
+
+    def held_up(blocked: Blocked) -> bool:
+        return blocked.frozen or blocked.failed or blocked.need in on_culprit
+
     lines = []
     for member in (*job.members, *(m for m in job.unseen if m in culprits or m in named)):
         blocked = strands.principal(member)
@@ -28,7 +34,7 @@ def describe_processes(strands: Strands, finding: Finding) -> list[ProcessVerdic
         role: Role = "bystander"
         if member in culprits:
             role = "culprit"
-        elif member in waiters or (wedged and waits and blocked and (blocked.frozen or blocked.failed)):
+        elif member in waiters or (wedged and waits and blocked and held_up(blocked)):
             role = "waiter"
         site = finding.sites.get(member) or (blocked.wait.site if blocked else causes.where(member))
         lines.append(
