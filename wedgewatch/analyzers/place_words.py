@@ -20,6 +20,11 @@ def fold(places: list[Place]) -> list[list[Place]]:
 
 def describe(place: Place) -> str:
     """Such as "in all_reduce at train.py:40"."""
+    doing, frame = doing_of(place), place.frame
+    return f"{doing} at {'/'.join(frame.site.split('/')[-2:])}" if frame else doing
+
+
+def doing_of(place: Place) -> str:
     doings: dict[Activity | None, str] = {
         "communication": f"in {place.call or 'communication'}",
         "sync": "waiting for the GPU",
@@ -40,8 +45,7 @@ def describe(place: Place) -> str:
         doing = "outside communication"
     if place.stopped and place.doing:
         doing = f"stopped {doing}" if place.waits else "stopped"
-    frame = place.frame
-    return f"{doing} at {'/'.join(frame.site.split('/')[-2:])}" if frame else doing
+    return doing
 
 
 def name_places(places: list[Place]) -> str:

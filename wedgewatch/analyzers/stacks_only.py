@@ -4,7 +4,7 @@ from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.gpu import gpu_state
 from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.phrases import sentence
-from wedgewatch.analyzers.place_words import fold, name_places, state_of
+from wedgewatch.analyzers.place_words import doing_of, fold, name_places, state_of
 from wedgewatch.analyzers.places import Place
 from wedgewatch.analyzers.stack_rules import RULES, Ruling, Scene
 from wedgewatch.evidence.ranks import name_ranks
@@ -27,6 +27,7 @@ def judge(job: Job) -> Finding:
             finding.waiters.append(member)
         if place.doing and not place.stopped and place.state != "gone":
             finding.states[member] = _state(place)
+            finding.doing[member] = doing_of(place)
         if place.frame:
             finding.sites[member] = place.frame.site
     groups = fold([place for place in scene.members if place.doing])

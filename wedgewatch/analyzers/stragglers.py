@@ -120,6 +120,6 @@ def _waiting_for(strands: Strands, culprits: list[Member]) -> str:
     waited = "waited" if first.failed else verb(them, "has waited", "have waited")
     place = f"in {wait_name(strands.job, first)}{at(first.wait.site)}"
     ending = ", which then failed" if first.failed else ""
-    if first.member.recording.source != "ras" and not first.member.recording.timeless:
+    if not first.member.recording.timeless:
         waited += f" {duration(first.lasted)}"
     return f"{who(them)} {waited} for {verb(culprits, 'it', 'them')} {place}{ending}"

@@ -38,6 +38,10 @@ def add_waits(files: list[Found]) -> None:
             process.status = Status("gone")
 
 
+def _recording() -> Recording:
+    return Recording("ras", seen_at=_AT_LEAST_SECONDS, timeless=True)
+
+
 class _Job:
     def __init__(self, report: Report, found: Found) -> None:
         self.report, self.found = report, found
@@ -101,8 +105,8 @@ class _Job:
     def _wait(self, waiters: list[Process], on: list[Process], what: str, name: str) -> None:
         op = Op(what, "waiting", name, state="open", on=tuple(process.id for process in on))
         for process in on:
-            process.recording = process.recording or Recording("ras", seen_at=_AT_LEAST_SECONDS)
+            process.recording = process.recording or _recording()
         for process in waiters:
-            process.recording = process.recording or Recording("ras", seen_at=_AT_LEAST_SECONDS)
+            process.recording = process.recording or _recording()
             process.recording.waits.append(Wait(op, 0.0, thread=len(process.recording.waits), inferred=True))
         self.found.known_stalled = True
