@@ -57,6 +57,7 @@ class _Reader:
         self.parts: list[Evidence] = []
         self.specimens: dict[str, Path] = {}
         self.rings: dict[str, Path] = {}
+        self.written_at: dict[str, float | None] = {}
         self.files: list[Found] = []
         self.used: dict[str, list[str]] = {}
         self.unrecognised: list[str] = []
@@ -68,13 +69,14 @@ class _Reader:
         elif path.is_file() and stored_rings.is_ring(path):
             self.rings[name] = path
         else:
+            self.written_at[name] = path.stat().st_mtime if path.is_file() else None
             return False
         self.seen += 1
         return True
 
     def file(self, stream: IO[bytes], head: bytes, name: str) -> None:
         self.seen += 1
-        found = Found(name)
+        found = Found(name, self.written_at.get(name))
         if not head:
             self.unrecognised.append(f"{name} (empty)")
             return

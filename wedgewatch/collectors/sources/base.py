@@ -23,6 +23,7 @@ class Found:
     """What one file holds. `merge` joins those of all files into the evidence."""
 
     file: str
+    written_at: float | None = None  # Unix time; a copy or a zip makes it later
     kinds: list[str] = field(default_factory=list)  # the sources that recognised something
     processes: dict[Speaker, Process] = field(default_factory=dict)
     # These count only if other evidence shows them to be part of the job, as most lines of ps are not.
@@ -95,7 +96,7 @@ class FileSource(NamedTuple):
     """Reads a whole file, binary or not, that it knows by its first bytes."""
 
     recognises: Callable[[bytes], bool]
-    read: Callable[[IO[bytes], Found], None]
+    read: Callable[[IO[bytes], Found], bytes | None]  # gives back what turns out to be text
 
 
 class JsonSource(NamedTuple):

@@ -141,11 +141,13 @@ class Walker:
                 for member in archive:
                     self._count(name)
                     if member.isfile() and (content := archive.extractfile(member)):
-                        self._extract(content, member.name, member.size, folder, name)
+                        target = self._extract(content, member.name, member.size, folder, name)
+                        if 0 <= member.mtime < 1 << 33:  # it tells when a flight-recorder dump was taken
+                            os.utime(target, (member.mtime, member.mtime))
         except ValueError as error:
             raise tarfile.ReadError(error) from error
 
-    def _extract(self, content: IO[bytes], member: str, size: int, folder: Path, name: str) -> None:
+    def _extract(self, content: IO[bytes], member: str, size: int, folder: Path, name: str) -> Path:
         """Writes only plain files, below the folder, so no name or link can lead out of it."""
         self._count(name)
         self._check(size, size, name)
@@ -157,6 +159,7 @@ class Walker:
             target = target.with_name(f"{target.name}~{self.files}")
         with content, target.open("wb") as file:
             shutil.copyfileobj(content, file)
+        return target
 
     def _count(self, name: str) -> None:
         self.files += 1

@@ -1,10 +1,12 @@
 """Every source. Each knows its input by content, never by a file's name."""
 
+import io
+import re
 from typing import IO
 
 from wedgewatch.collectors.sources.base import FileSource, Found, JsonSource, LineSource
 from wedgewatch.collectors.sources.engine_logs import EngineLog, EngineMetrics
-from wedgewatch.collectors.sources.flight.reader import FLIGHT_JSON, FLIGHT_PASTE, FLIGHT_PICKLE
+from wedgewatch.collectors.sources.flight.reader import FLIGHT_JSON, FLIGHT_PASTES, FLIGHT_PICKLE
 from wedgewatch.collectors.sources.json_values import JsonValues
 from wedgewatch.collectors.sources.kernel_log import KernelLog
 from wedgewatch.collectors.sources.nccl_watchdog import NcclWatchdog
@@ -19,10 +21,16 @@ from wedgewatch.collectors.sources.smi_table import SmiDmon, SmiTable
 from wedgewatch.collectors.sources.text import read_text
 from wedgewatch.collectors.sources.torch_errors import GlooErrors, TorchrunFailure
 
-# The first that recognises a file's first bytes takes all of it. Any other file is read as text.
-FILE_SOURCES: tuple[FileSource, ...] = (FLIGHT_PICKLE, FLIGHT_JSON)
+_REPORT_MARK = re.compile(
+    rb'(?:<!DOCTYPE html>)?<!-- wedgewatch report -->|\{"otherData":\{"wedgewatch report"'
+)
+# A report that was saved beside the dumps quotes them, and must not count as more evidence.
+_OWN_REPORT = FileSource(lambda head: bool(_REPORT_MARK.match(head)), lambda stream, found: None)
 
-JSON_SOURCES: tuple[JsonSource, ...] = (FLIGHT_PASTE, JSON_DUMP, SPEEDSCOPE, RAS_JSON)
+# The first that recognises a file's first bytes takes all of it. Any other file is read as text.
+FILE_SOURCES: tuple[FileSource, ...] = (_OWN_REPORT, FLIGHT_PICKLE, FLIGHT_JSON)
+
+JSON_SOURCES: tuple[JsonSource, ...] = (*FLIGHT_PASTES, JSON_DUMP, SPEEDSCOPE, RAS_JSON)
 
 LINE_SOURCES: tuple[type[LineSource], ...] = (
     PySpyText,
@@ -48,7 +56,9 @@ LINE_SOURCES: tuple[type[LineSource], ...] = (
 def read_file(stream: IO[bytes], head: bytes, found: Found) -> None:
     for source in FILE_SOURCES:
         if source.recognises(head):
-            source.read(stream, found)
-            return
+            if not (text := source.read(stream, found)):
+                return
+            stream, head = io.BytesIO(text), text[: len(head)]
+            break
     sources = [JsonValues(found, JSON_SOURCES), *(source(found) for source in LINE_SOURCES)]
     read_text(stream, head, sources, found)

@@ -1,50 +1,15 @@
 """Line the ranks' dumps up: who is in which group, how far each has got, and which ops meet."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict
 
 from wedgewatch.collectors.sources.flight.counts import counts_of
-from wedgewatch.collectors.sources.flight.dump import Dump, Row
+from wedgewatch.collectors.sources.flight.dump import Dump
+from wedgewatch.collectors.sources.flight.trace import Lane, Trace, trace_of
 from wedgewatch.evidence.history import Group, Op
 
-# Ops on a lane meet in order: a group's collectives, or the messages from one rank to another.
-Lane = tuple[str] | tuple[str, int, int]
 WORLD = "0"
 ROOTED = ("broadcast", "reduce", "gather", "scatter", "coalesced")  # some ranks can finish these alone
 _FURTHEST_APART = 2048  # a count further than this from its peers' is not one of collectives
-
-
-@dataclass(eq=False)
-class Pending:
-    op: Op
-    lane: Lane
-    step: int  # its place among the rank's ops; those of one batch share it
-    overtaken: bool = False
-    started: bool = False
-
-
-@dataclass(eq=False)
-class Trace:
-    rank: int
-    dumps: dict[str, Dump] = field(default_factory=dict)  # by the name of each group in it
-    groups: dict[str, Group] = field(default_factory=dict)
-    ops: list[Op] = field(default_factory=list)
-    pending: list[Pending] = field(default_factory=list)
-    expired: list[Op] = field(default_factory=list)
-    entered: Counter[Lane] = field(default_factory=Counter)
-    finished: Counter[Lane] = field(default_factory=Counter)
-    collectives: dict[str, dict[int, Op]] = field(default_factory=lambda: defaultdict(dict))
-
-    def lane_of(self, op: Op) -> Lane:
-        if op.peer is None:
-            return (op.group,)
-        return (op.group, self.rank, op.peer) if op.kind == "send" else (op.group, op.peer, self.rank)
-
-    def reopen(self, op: Op) -> None:
-        op.state = "enqueued" if self.dumps[op.group].on_device else "open"
-        lane = self.lane_of(op)
-        self.finished[lane] = min(self.finished[lane], op.seq - 1)
-        self.pending = sorted([*self.pending, Pending(op, lane, op.number)], key=lambda each: each.op.number)
 
 
 class Traces:
@@ -52,8 +17,8 @@ class Traces:
         dumps = [dump for own in by_rank.values() for dump in own]
         self.stated_size = max(dump.world_size for dump in dumps)
         self.size = max(self.stated_size, max(by_rank) + 1)
-        self._both_backends = len({dump.on_device for dump in dumps}) > 1
-        self.of = {rank: self._trace(rank, own) for rank, own in by_rank.items()}
+        both_backends = len({dump.on_device for dump in dumps}) > 1
+        self.of = {rank: trace_of(rank, own, both_backends) for rank, own in by_rank.items()}
         self.members: dict[str, tuple[int, ...]] = {}
         self.guessed: set[str] = set()  # groups whose members are only those that were seen to use them
         self._find_members()
@@ -63,37 +28,6 @@ class Traces:
 
     def ranks_on(self, lane: Lane) -> tuple[int, ...]:
         return self.members[lane[0]] if len(lane) == 1 else lane[1:]
-
-    def _trace(self, rank: int, dumps: list[Dump]) -> Trace:
-        trace = Trace(rank)
-        rows: list[tuple[Dump, dict[str, str], Row]] = []
-        for dump in dumps:
-            # One group can have a backend of each kind, and each counts its own ops.
-            suffix = "#gloo" if self._both_backends and not dump.on_device else ""
-            names = {name: name + suffix for name in dump.groups}
-            for name, info in dump.groups.items():
-                trace.dumps[names[name]] = dump
-                trace.groups[names[name]] = Group(names[name], info.members, info.label, dump.backend)
-            rows += [(dump, names, row) for row in dump.rows]
-            dump.rows = []
-        if len(dumps) > 1:
-            rows.sort(key=lambda each: each[2].posted)
-        steps: dict[tuple[int, int], int] = {}
-        for number, (dump, names, row) in enumerate(rows, 1):
-            call = dump.calls[row.call]
-            op = Op(call.name, call.kind, names[call.group], row.seq, call.peer, 0, call.nbytes, call.dtype)
-            op.site, op.uneven, op.posted, op.number = call.site, call.uneven, row.posted, number
-            trace.ops.append(op)
-            if call.peer is None:
-                trace.collectives[op.group][op.seq] = op
-            if row.progress == "expired":
-                trace.expired.append(op)
-            elif row.progress != "done":
-                op.state = "enqueued" if dump.on_device else "open"
-                step = steps.setdefault((id(dump), row.step), number)
-                started = row.progress == "started"
-                trace.pending.append(Pending(op, trace.lane_of(op), step, row.overtaken, started))
-        return trace
 
     def _find_members(self) -> None:
         users: dict[str, list[int]] = defaultdict(list)
@@ -126,9 +60,7 @@ class Traces:
         unsure = []
         for trace in traces:
             dump, own = trace.dumps.get(name), trace.collectives.get(name)
-            info = (
-                dump.groups[name.removesuffix("#gloo") if name not in dump.groups else name] if dump else None
-            )
+            info = trace.info(name) if dump else None
             if dump and info and info.entered is not None:
                 trace.entered[lane] = max(own) if own else info.entered
                 unfinished = (each.op.seq - 1 for each in trace.pending if each.lane == lane)

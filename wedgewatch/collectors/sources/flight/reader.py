@@ -1,7 +1,6 @@
 """Know a dump by its content, as a pickle, a JSON file or JSON within text."""
 
 import json
-import os
 import re
 from typing import IO
 
@@ -37,20 +36,25 @@ def _text(data: bytes) -> str:
 
 def _read_pickle(stream: IO[bytes], found: Found) -> None:
     try:
-        _keep(unpickle.CHILD.load(_all_of(stream, found)), found, _written_at(found))
+        _keep(unpickle.CHILD.load(_all_of(stream, found)), found, found.written_at)
     except unpickle.Refused as error:
         raise InputError(f"{found.file}: its flight-recorder dump {error}") from None
 
 
-def _read_json(stream: IO[bytes], found: Found) -> None:
-    text = _text(_all_of(stream, found))
-    # torch ends a dump with no line end, so joined ones follow each other directly.
+def _read_json(stream: IO[bytes], found: Found) -> bytes | None:
+    data = _all_of(stream, found)
     try:
-        for document in re.split(r'(?<=\})\s*(?=\{\s*")', text):
-            _keep(entries.reduce(_DECODER.decode(document)), found, _written_at(found))
+        # torch ends a dump with no line end, so joined ones follow each other directly.
+        documents = re.split(r'(?<=\})\s*(?=\{\s*")', _text(data))
+        dumps = [entries.reduce(_DECODER.decode(document)) for document in documents]
     except (msgspec.DecodeError, RecursionError) as error:
+        if "trailing characters" in str(error):
+            return data  # a paste or a log that only begins with JSON
         problem = f"is damaged or cut short ({shorten(str(error))})"
         raise InputError(f"{found.file}: its flight-recorder dump {problem}") from None
+    for dump in dumps:
+        _keep(dump, found, found.written_at)
+    return None
 
 
 def _read_paste(document: str, speaker: Speaker, found: Found) -> None:
@@ -69,11 +73,6 @@ def _all_of(stream: IO[bytes], found: Found) -> bytes:
     return bytes(data)
 
 
-def _written_at(found: Found) -> float | None:
-    """A file out of an archive or a pipe has no such time."""
-    return os.path.getmtime(found.file) if os.path.isfile(found.file) else None
-
-
 def _keep(dump: Dump, found: Found, written_at: float | None) -> None:
     dump.file, dump.written_at = found.file, written_at
     found.flight.append(dump)
@@ -82,4 +81,4 @@ def _keep(dump: Dump, found: Found, written_at: float | None) -> None:
 
 FLIGHT_PICKLE = FileSource(_is_pickle, _read_pickle)
 FLIGHT_JSON = FileSource(_is_json, _read_json)
-FLIGHT_PASTE = JsonSource(KIND, "pg_config", _read_paste)
+FLIGHT_PASTES = tuple(JsonSource(KIND, key, _read_paste) for key in ("pg_config", "collective_seq_id"))

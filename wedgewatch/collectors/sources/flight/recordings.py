@@ -6,8 +6,9 @@ from wedgewatch.collectors.sources import limits
 from wedgewatch.collectors.sources.base import Found
 from wedgewatch.collectors.sources.flight import ranks, unpickle
 from wedgewatch.collectors.sources.flight.dump import Dump
+from wedgewatch.collectors.sources.flight.lineup import Traces
 from wedgewatch.collectors.sources.flight.timing import read_timing
-from wedgewatch.collectors.sources.flight.traces import Trace, Traces
+from wedgewatch.collectors.sources.flight.trace import Trace
 from wedgewatch.collectors.sources.flight.waits import Waits
 from wedgewatch.collectors.sources.prefixes import Speaker
 from wedgewatch.evidence.history import FLIGHT_RECORDER, Channel, Group, Recording, Wait

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from wedgewatch.collectors.sources.flight.traces import ROOTED, Trace, Traces
+from wedgewatch.collectors.sources.flight.lineup import ROOTED, Traces
+from wedgewatch.collectors.sources.flight.trace import Trace
 from wedgewatch.evidence.history import Op
 from wedgewatch.evidence.ranks import name_ranks
 
 FRESH_SECONDS = 0.5
 WRITTEN_WITHIN = 15.0  # seconds from a timeout to the dump that it brings
 STANDSTILL_SECONDS = 20.0
+_ROUNDING = 1.0  # tar and some file systems keep whole seconds
 
 
 @dataclass
@@ -40,7 +42,7 @@ def read_timing(traces: Traces) -> Timing:
     latest = max((dump.latest for dump in dumps), default=0.0)
     # A copy only makes a file's time later, so it can show that a dump is fresh, never that it is old.
     written = [dump.written_at - latest for dump in dumps if dump.written_at]
-    fresh = bool(written) and len(written) == len(dumps) and 0 <= max(written) < FRESH_SECONDS
+    fresh = bool(written) and len(written) == len(dumps) and -_ROUNDING <= max(written) < FRESH_SECONDS
     if pending and (fresh or 2 * sum(dump.just_finished for dump in dumps) >= len(dumps)):
         return Timing("The dumps were taken within a second of the job's last op, too soon to show a stall.")
     posted = max((op.posted for _, op in pending), default=0.0)
@@ -70,6 +72,10 @@ def _finished_without_a_peer(traces: Traces) -> list[tuple[Trace, Op, list[int]]
 def _timeout_moment(trace: Trace, op: Op) -> float | None:
     """The time of a file that was written just as this op's timeout ran out."""
     dump = trace.dumps[op.group]
-    info = dump.groups.get(op.group) or dump.groups[op.group.removesuffix("#gloo")]
+    info = trace.info(op.group)
     late = (dump.written_at or 0.0) - op.posted - info.timeout
-    return dump.written_at if info.timeout and op.posted and -0.1 <= late <= WRITTEN_WITHIN else None
+    return (
+        dump.written_at
+        if info.timeout > _ROUNDING and op.posted and -_ROUNDING <= late <= WRITTEN_WITHIN
+        else None
+    )

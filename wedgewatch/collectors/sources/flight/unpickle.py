@@ -9,7 +9,6 @@ import contextlib
 import gc
 import io
 import pickle
-import resource
 import signal
 import subprocess
 import sys
@@ -88,13 +87,20 @@ atexit.register(CHILD.close)
 
 def serve() -> None:
     gc.disable()
+    while data := _receive(sys.stdin.buffer):
+        if sys.platform != "win32":
+            _set_limits(len(data))
+        _send(sys.stdout.buffer, _answer(data))
+
+
+def _set_limits(size: int) -> None:
+    import resource
+
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _, most = resource.getrlimit(resource.RLIMIT_AS)
-    while data := _receive(sys.stdin.buffer):
-        with contextlib.suppress(ValueError):  # a lower limit is in force, or the system has none
-            resource.setrlimit(resource.RLIMIT_AS, (BASE_MEMORY + MEMORY_PER_BYTE * len(data), most))
-        signal.setitimer(signal.ITIMER_PROF, BASE_CPU_SECONDS + CPU_SECONDS_PER_MB * len(data) / MB)
-        _send(sys.stdout.buffer, _answer(data))
+    with contextlib.suppress(ValueError):  # a lower limit is in force, or the system has none
+        resource.setrlimit(resource.RLIMIT_AS, (BASE_MEMORY + MEMORY_PER_BYTE * size, most))
+    signal.setitimer(signal.ITIMER_PROF, BASE_CPU_SECONDS + CPU_SECONDS_PER_MB * size / MB)
 
 
 def _answer(data: bytes) -> bytes:

@@ -8,7 +8,8 @@ each other rank an op that leads to them. Only the ranks that are left get their
 from collections import defaultdict
 from collections.abc import Iterable
 
-from wedgewatch.collectors.sources.flight.traces import ROOTED, Lane, Pending, Trace, Traces
+from wedgewatch.collectors.sources.flight.lineup import ROOTED, Traces
+from wedgewatch.collectors.sources.flight.trace import Lane, Pending, Trace
 
 
 class Waits:
