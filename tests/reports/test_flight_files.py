@@ -11,9 +11,12 @@ import shutil
 
 import pytest
 from harness import cli, environment, mentions
-from nccl_model import Call, flat, save, training
+from nccl_model import Call, flat, save, training, written
 
 import wedgewatch
+from wedgewatch.analyzers.analyze import analyze
+from wedgewatch.cli.reports import markdown, page, trace
+from wedgewatch.collectors.intake import read_paths
 from wedgewatch.collectors.sources.flight import reader, unpickle
 from wedgewatch.evidence.base import InputError
 
@@ -60,8 +63,9 @@ def test_of_two_dumps_of_a_rank_the_newer_counts(tmp_path, dumps):
         lambda dump: json.dumps(dump).encode("utf-16"),
         lambda dump: gzip.compress(pickle.dumps(dump, 5)),
         lambda dump: f"Here it is:\n```json\n{json.dumps(dump, indent=1, sort_keys=True)}\n```\n".encode(),
+        lambda dump: f"{json.dumps(dump)}\nAny idea why?\n".encode(),
     ],
-    ids=["windows", "utf-16", "gzip", "paste"],
+    ids=["windows", "utf-16", "gzip", "paste", "prose after"],
 )
 def test_a_dump_as_people_save_it_gives_the_same_verdict(tmp_path, dumps, write):
     for rank, dump in dumps.items():
@@ -81,9 +85,10 @@ def test_json_dumps_joined_into_one_file_are_all_read(tmp_path):
     assert wedgewatch.triage(tmp_path).culprits == [3]
 
 
-def test_an_archive_of_dumps_gives_the_same_verdict(tmp_path, dumps):
-    archive = shutil.make_archive(tmp_path / "dumps", "gztar", save(tmp_path / "in", dumps))
-    assert wedgewatch.triage(archive).culprits == [2]
+@pytest.mark.parametrize(("after", "said"), [(0.2, "don't show them stuck"), (601, "waited 10 min")])
+def test_a_tar_archive_keeps_the_time_of_the_dumps(tmp_path, dumps, after, said):
+    archive = shutil.make_archive(tmp_path / "dumps", "gztar", written(save(tmp_path / "in", dumps), after))
+    assert said in wedgewatch.triage(archive).summary
 
 
 @pytest.mark.parametrize("as_json", [False, True])
@@ -192,7 +197,9 @@ def test_dumps_with_any_values_give_a_verdict_or_a_clear_error(tmp_path):
             if dump := pick.choice(list(dumps.values())):
                 mutate(dump, pick)
         with contextlib.suppress(InputError):
-            verdicts.add(wedgewatch.triage(save(tmp_path, dumps, as_json=True)).verdict)
+            evidence = read_paths([save(tmp_path, dumps, as_json=True)])
+            verdicts.add((verdict := analyze(evidence)).verdict)
+            assert (page, markdown, trace)[seed % 3].render(evidence, verdict)
     assert {"straggler", "inconclusive"} <= verdicts
 
 

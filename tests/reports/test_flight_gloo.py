@@ -14,9 +14,9 @@ def meet(name):
     for peer in range(world):
         await_flag(f"{name}-{peer}")
 
-def dump(name, settle=0.7):
+def dump(name):
     meet(f"before-{name}")
-    time.sleep(settle)  # a dump that is written at once shows no stall
+    time.sleep(0.7)  # a dump that is written at once shows no stall
     for form, data in (("pickle", c10d._dump_fr_trace(True, False)), ("json", c10d._dump_fr_trace_json())):
         (folder / name / form).mkdir(parents=True, exist_ok=True)
         (folder / name / form / f"trace_{rank}").write_bytes(data)
@@ -53,7 +53,7 @@ from torch._C import _distributed_c10d as c10d
 
 group = dist.new_group(timeout=datetime.timedelta(seconds=60))
 dist.all_reduce(t, group=group)
-group.set_timeout(datetime.timedelta(seconds=1))
+group.set_timeout(datetime.timedelta(seconds=1.2))
 if rank != 1:
     try:
         dist.all_reduce(t, group=group)

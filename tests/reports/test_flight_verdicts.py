@@ -219,3 +219,16 @@ def test_dumps_from_different_moments_of_a_running_job_are_no_wedge(judge):
 def test_a_receive_posted_long_ahead_is_no_wedge(judge):
     programs = {0: [message("0", "recv", 1, blocks=False), Call("0"), Call("0")], 1: [Call("0"), Call("0")]}
     assert not judge(flat(programs).run().dumps()).wedged
+
+
+def test_a_ranks_gloo_dump_shows_where_it_waits_while_its_nccl_dump_shows_nothing(tmp_path):
+    groups = {"0": ("default_pg", (0, 1, 2)), "1": ("tp", (0, 1))}
+    nccl = Model(groups, {0: [Call("0"), Call("1")], 1: [Call("0")], 2: [Call("0")]}).run().dumps()
+    gloo = flat({0: [Call("0")] * 2, 1: [Call("0")] * 2, 2: [Call("0")]}).run().dumps()
+    for dump in gloo.values():
+        dump["pg_config"] = {"": {"ranks": "[0, 1, 2]"}}
+        for entry in dump["entries"]:
+            entry.update(profiling_name="gloo:barrier", state="scheduled")
+    assert wedgewatch.triage(save(tmp_path / "nccl", nccl, as_json=True)).culprits == [1]
+    save(tmp_path / "gloo", gloo, as_json=True)
+    assert wedgewatch.triage(tmp_path).culprits == [2]

@@ -17,6 +17,7 @@ COMMANDS = {
     "run": "run",
     "triage": "triage",
     "capture": "capture",
+    "bundle": "bundle",
     "check": "check",
     "top": "top.command",
     "doctor": "doctor.command",

@@ -1,9 +1,10 @@
 """`wedgewatch triage`."""
 
+import importlib
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -21,16 +22,23 @@ from wedgewatch.evidence.verdict import Verdict
 _BAR_AFTER = 0.5  # seconds; most input is read before a bar would be seen
 _MOST_NAMES = 6
 
+Paths = Annotated[
+    list[Path],
+    typer.Argument(help="Specimens, dumps, logs, folders or archives; - is standard input.", readable=False),
+]
+
+
+def _report_option(purpose: str) -> Any:
+    return typer.Option(help=purpose, metavar="FILE", rich_help_panel="Reports", show_default=False)
+
 
 def triage(
-    paths: Annotated[
-        list[Path],
-        typer.Argument(
-            help="Specimens, dumps, logs, folders or archives; - is standard input.", readable=False
-        ),
-    ],
+    paths: Paths,
     as_json: AsJson = False,
     verbose: Verbose = False,
+    html: Annotated[Path | None, _report_option("Write one page that works offline.")] = None,
+    markdown: Annotated[Path | None, _report_option("Write the text for a bug report.")] = None,
+    trace: Annotated[Path | None, _report_option("Write the histories for Perfetto.")] = None,
 ) -> None:
     """Give the verdict on a specimen, dumps or logs. Exit 0 no wedge, 1 wedge, 2 error, 3 inconclusive."""
     try:
@@ -38,11 +46,32 @@ def triage(
     except InputError as error:
         fail(error)
     verdict = analyze(intake.evidence)
+    verdict.files_used, verdict.files_unrecognised = list(intake.used), intake.unrecognised
     report.show(verdict, as_json=as_json, verbose=verbose)
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
     for line in describe_files(intake, verbose):
         console.print(Text(printable(line), "dim"))
+    for writer, path in {"page": html, "markdown": markdown, "trace": trace}.items():
+        if path:
+            _write_report(writer, path, intake, verdict)
+            console.print(Text(printable(f"Wrote {path}"), "dim"))
     raise typer.Exit(exit_code(verdict))
+
+
+def _write_report(writer: str, path: Path, intake: Intake, verdict: Verdict) -> None:
+    render = importlib.import_module(f"wedgewatch.cli.reports.{writer}").render
+    try:
+        if path.is_file() and not _is_replaceable(path, intake):
+            fail(f"{path} is one of the files that were read; name another for the report")
+        path.write_text(render(intake.evidence, verdict), encoding="utf-8")
+    except OSError as error:
+        fail(f"{path}: {error.strerror}")
+
+
+def _is_replaceable(path: Path, intake: Intake) -> bool:
+    """A file within an archive is named by way of it, so the archive is among its parents."""
+    read = {place.resolve() for name in intake.used for place in (Path(name), *Path(name).parents)}
+    return path.resolve() not in read
 
 
 def exit_code(verdict: Verdict) -> int:

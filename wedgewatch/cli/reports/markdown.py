@@ -1,0 +1,112 @@
+"""The verdict as Markdown, for a bug report."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import wedgewatch
+from wedgewatch.analyzers.job import Job
+from wedgewatch.cli.reports import stacks, text, wait_graph
+from wedgewatch.evidence.process import Evidence
+from wedgewatch.evidence.ranks import name_ranks
+from wedgewatch.evidence.verdict import Difference, Verdict
+
+MOST_LINES, MOST_STACKS, MOST_FRAMES = 12, 6, 25
+_LONGEST_LINE = 600
+# A command between backticks, or else a word, with the punctuation around it.
+_TOKEN = re.compile(r"(\(?)(?:`([^`]+)`|(\S+?))([.,;:)]*)(?=\s|$)")
+# Any other word could be markup, a link, a mention, an emoji or an issue's number.
+_PLAIN = re.compile(r"[^\W_]+(?:[-'][^\W_]+)*|\d[\d,.]*\d%?|\d%")
+
+
+def render(evidence: Evidence, verdict: Verdict) -> str:
+    return "\n\n".join(_blocks(evidence, verdict)) + "\n"
+
+
+def _blocks(evidence: Evidence, verdict: Verdict) -> Iterator[str]:
+    yield "<!-- wedgewatch report -->"
+    title = f"{verdict.verdict.replace('_', ' ').capitalize()} ({verdict.cause}, {verdict.confidence})"
+    yield f"## {_inline(title)}"
+    yield _inline(verdict.summary)
+    if rows := list(_process_rows(verdict)):
+        yield _table(("Who", "Role", "State", "At", "Waits on"), rows)
+    if verdict.first_difference:
+        yield from _difference(verdict.first_difference)
+    for heading, lines in (
+        ("Warnings", verdict.warnings),
+        ("Evidence", verdict.evidence),
+        ("Ruled out", verdict.ruled_out),
+        ("Missing", verdict.missing),
+        ("Next steps", verdict.next_steps),
+    ):
+        if lines:
+            more = [f"and {len(lines) - MOST_LINES} more"] if lines[MOST_LINES:] else []
+            yield f"### {heading}"
+            yield "\n".join(f"- {_inline(line)}" for line in (*lines[:MOST_LINES], *more))
+    if folded := stacks.fold(Job(evidence), verdict):
+        yield "<details><summary>Stacks, innermost call first</summary>"
+        for stack in folded[:MOST_STACKS]:
+            yield _inline(f"{text.who(stack.lines)} ({stack.lines[0].role})")
+            yield _fenced(f"{step.function} at {step.site}" for step in stack.steps[:MOST_FRAMES])
+        if folded[MOST_STACKS:]:
+            yield f"{len(folded) - MOST_STACKS} more stacks are left out."
+        yield "</details>"
+    yield f"From wedgewatch {wedgewatch.__version__}."
+
+
+def _process_rows(verdict: Verdict) -> Iterator[Sequence[str]]:
+    by_id = {line.id: line for line in verdict.processes}
+    for node in wait_graph.fold(verdict):
+        awaited = text.who(by_id[peer] for peer in text.awaited(node.lines) if peer in by_id)
+        yield text.who(node.lines), node.role, node.activity, node.site, awaited
+
+
+def _difference(difference: Difference) -> Iterator[str]:
+    yield f"### First difference: op {_inline(f'#{difference.seq} on {difference.group}')}"
+    rows = [
+        (
+            name_ranks(side.ranks),
+            side.op if side.root is None else f"{side.op} with root {side.root}",
+            "" if side.nbytes is None else f"{side.nbytes:,}",
+            side.dtype,
+            side.site,
+        )
+        for side in difference.sides[:MOST_LINES]
+    ]
+    yield _table(("Who", "Op", "Bytes", "Type", "At"), rows)
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    cells = [
+        columns,
+        ["---"] * len(columns),
+        *([_inline(c).replace("|", "\\|") for c in row] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+
+
+def _inline(line: str) -> str:
+    """Words that are not plain become code, where a tracker makes nothing of them."""
+
+    def token(match: re.Match[str]) -> str:
+        before, command, word, after = match.groups()
+        starts_a_list = match.start() == 0 and word and word.isdecimal() and after
+        plain = word and _PLAIN.fullmatch(word) and not starts_a_list
+        return f"{before}{word if plain else _code(command or word)}{after}"
+
+    line = text.clean(line).strip()
+    return _TOKEN.sub(token, line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "...")
+
+
+def _code(content: str) -> str:
+    ticks = _more_ticks(content, 1)
+    return f"{ticks} {content} {ticks}" if "`" in content else f"{ticks}{content}{ticks}"
+
+
+def _fenced(lines: Iterable[str]) -> str:
+    content = "\n".join(map(text.clean, lines))
+    ticks = _more_ticks(content, 3)
+    return f"{ticks}text\n{content}\n{ticks}"
+
+
+def _more_ticks(content: str, fewest: int) -> str:
+    return "`" * max([fewest, *(len(run) + 1 for run in re.findall("`+", content))])
