@@ -139,3 +139,31 @@ def test_a_device_op_is_polled_and_then_waited_for_on_the_callers_thread():
 def test_a_bad_argument_is_named(bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
         wedgewatch.bounded_wait(DeviceWork(), **bad)
+
+
+def test_a_process_that_gives_up_exits_with_its_own_code(launch):
+    job = launch(
+        """
+        import os, sys, time, torch, torch.distributed as dist, wedgewatch
+        rank = int(os.fork() == 0)
+        wedgewatch.install()
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        while rank:
+            if os.path.exists("finalising"):
+                os._exit(0)  # would wake the parked thread at the worst moment
+            time.sleep(0.02)
+
+        class Slow:
+            def __del__(self, open=open, sleep=time.sleep):
+                open("finalising", "w").close()
+                sleep(0.5)
+
+        sys.slow = Slow()
+        try:
+            wedgewatch.bounded_wait(dist.irecv(torch.ones(1), 1), stall_after=0.2, max_turns=0)
+        except wedgewatch.StalledWaitError:
+            sys.exit(7)
+        """,
+        ranks=0,
+    )
+    assert job.wait() == 7 and "ALARM" not in job.log, job.log

@@ -16,6 +16,7 @@ from wedgewatch.watchdog.stalled_waits import Lookout
 
 UNSTAMPED_FOR = 0.1  # most waits end sooner, and need no second entry in the history
 LOOK_EVERY = 0.25
+Resumable = resumable.Polled | resumable.Parked
 
 
 def wait(
@@ -29,9 +30,15 @@ def wait(
         raise TypeError(f"on_stall must be callable, not {on_stall!r}")
     if work is None:  # what torch returns to a rank outside the group
         return True
+    with resumable.wait_on(work) as op:
+        return _take_turns(op, work, site, stall_after or math.inf, on_stall, max_turns)
+
+
+def _take_turns(
+    op: Resumable, work: Any, site: str, limit: float, on_stall: Callable[[], object] | None, max_turns: int
+) -> Any:
     began = turn_began = time.monotonic()
-    limit, turns = stall_after or math.inf, 0
-    op = resumable.wait_on(work)
+    turns = 0
     if op.is_done(work, min(UNSTAMPED_FOR, limit)):
         return op.result(work)
     lookout = Lookout()
@@ -58,7 +65,7 @@ def wait(
 
 
 def _await_stall(
-    op: resumable.Polled | resumable.Parked,
+    op: Resumable,
     work: Any,
     lookout: Lookout,
     since: float,

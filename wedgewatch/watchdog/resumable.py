@@ -11,9 +11,11 @@ import queue
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from wedgewatch.collectors.bounded_waits import THREAD_PREFIX
+from wedgewatch.recorder import layout, lifecycle, state
 
 SPIN_FOR = 0.0002
 LONGEST_NAP = 0.005
@@ -45,6 +47,7 @@ class Parked:
 
     def __init__(self, work: Any) -> None:
         self.work = work  # None once the wait has ended
+        self.attended = False
         self._done = threading.Event()
         self._value: Any = None
         self._error: BaseException | None = None
@@ -78,15 +81,21 @@ _parked: "weakref.WeakKeyDictionary[Any, Parked]" = weakref.WeakKeyDictionary()
 _spare = _Spare()
 
 
-def wait_on(work: Any) -> Polled | Parked:
+@contextlib.contextmanager
+def wait_on(work: Any) -> Iterator[Polled | Parked]:
     """For a work that was given up on earlier, this is the same wait."""
     if _completes_by_itself(work):
-        return Polled()
-    if work not in _parked:
+        yield Polled()
+        return
+    if (parked := _parked.get(work)) is None:
         parked = Parked(work)
         _hand_over(parked)
         _parked[work] = parked
-    return _parked[work]
+    parked.attended = True
+    try:
+        yield parked
+    finally:
+        parked.attended = False
 
 
 def _completes_by_itself(work: Any) -> bool:
@@ -122,10 +131,20 @@ def _serve(inbox: "queue.SimpleQueue[Parked]", spare: "list[queue.SimpleQueue[Pa
 
 
 @atexit.register
-def _release_parked_threads() -> None:
+def _at_exit() -> None:
+    if state.tables is not None and not state.tables.ring.words[layout.EXIT_AT]:
+        lifecycle.on_exit.append(_release_abandoned)  # after the exit mark and the last look
+    else:
+        _release_abandoned(True)
+
+
+def _release_abandoned(finalising: bool) -> None:
     """A thread that comes out of torch while the interpreter is finalised aborts the process."""
     for parked in list(_parked.values()):
-        if (work := parked.work) is not None and type(work).__module__.startswith("torch."):
+        work = parked.work
+        if finalising and not parked.attended and type(work).__module__.startswith("torch."):
+            if state.tables is not None:
+                state.tables.ring.detach()  # the failure that follows is not the job's
             with contextlib.suppress(RuntimeError):
                 work.wait(datetime.timedelta(milliseconds=1))  # closes the connection, as the exit will
             parked.is_done(work, 1.0)
