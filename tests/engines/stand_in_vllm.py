@@ -208,12 +208,18 @@ class EngineCoreProc(EngineCore):
         return bool(self.scheduler.get_num_unfinished_requests())
 
     def _process_input_queue(self):
-        while not self.has_work() or not self.input_queue.empty():
-            method, argument = self.input_queue.get()
-            getattr(self, method)(argument)
+        while not self.has_work():
+            self._handle_client_request(*self.input_queue.get())
+        while not self.input_queue.empty():
+            self._handle_client_request(*self.input_queue.get())
+
+    def _handle_client_request(self, method, argument):
+        getattr(self, method)(argument)
 
     def _process_engine_step(self):
         hold("stuck-core")
+        if not self.has_work():
+            return
         scheduled = self.scheduler.schedule()
         self.model_executor.execute_model()
         self.output_queue.put(self.scheduler.update_from_output(scheduled, None))

@@ -53,7 +53,8 @@ def collective(
     if shape is None:
         lane.ring.words[channel.at + layout.USERS] |= 1 << lane.index
         text = "" if dtype is None else str(dtype).removeprefix("torch.")
-        flags = layout.COLLECTIVE | (layout.DEVICE if on_device else 0)
+        # A peer may replay its part inside a graph, uncounted, so on a device the counts prove nothing.
+        flags = layout.COLLECTIVE | (layout.DEVICE | layout.MAY_END_UNMET if on_device else 0)
         salt = zlib.crc32(f"{op} {text}".encode())
         shape = lane.shapes[key] = stamp.shape(
             lane, channel, names.intern(op), site, flags, names.intern(text), salt=salt
