@@ -1,82 +1,212 @@
-"""What the hooks add to an op, as a ratio of what torch's flight recorder adds, in one run.
+"""What the hooks add to an op, as a ratio of what torch's flight recorder adds to an all_reduce, in one run.
 
-Three processes take turns: one bare, one with the flight recorder, and one with the hooks and no flight
-recorder. Each runs small gloo all_reduces from a stack 30 frames deep, and measures the CPU time of all its
-threads. The figure is the median over the turns.
+Four processes take turns on one core: one bare, one with the flight recorder, and one for each stamp, with no
+flight recorder. Each runs small ops from a stack 30 frames deep, and measures the CPU time of all its
+threads. Two like processes differ by about as much as the C stamp costs, so each turn of a stamp is compared
+with a turn of the same process with the hooks taken off. A figure is the median of the differences.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 DEPTH = 30
-OPS_PER_TURN = 500
-VARIANTS = {"bare": "0", "flight recorder": "2000", "hooks": "0"}  # TORCH_FR_BUFFER_SIZE
+OPS_PER_TURN = 300
+VARIANTS = ("bare", "flight recorder", "python", "c")
+CASES = (
+    "all_reduce",
+    "broadcast",
+    "async all_reduce and wait",
+    "send and recv",
+    "host sync",
+    "progress",
+    "set_pending",
+    "waiting",
+    "empty call",
+)
 
 
-def worker(variant: str, folder: str) -> None:
+def cases() -> dict:
     import torch
     import torch.distributed as dist
 
     import wedgewatch
 
-    if variant == "hooks":
-        wedgewatch.install(run_dir=folder)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    tensor = torch.ones(4)
+    class DeviceTensor(torch.Tensor):
+        """There may be no GPU, so a host tensor claims to be on one."""
 
-    def turn(depth: int) -> float:
+        __torch_function__ = torch._C._disabled_torch_function_impl
+        is_cuda = True
+
+    tensor, other, on_device = torch.ones(4), torch.ones(4), torch.ones(1).as_subclass(DeviceTensor)
+    pair = pair_with_no_wire(torch, dist)
+
+    def send_and_recv():
+        dist.send(tensor, group=pair, group_dst=1)
+        dist.irecv(other, group=pair, group_src=1).wait()  # `recv` wants a group that torch has listed
+
+    def waiting():
+        with wedgewatch.waiting("queue", on=[0]):
+            pass
+
+    functions = (
+        lambda: dist.all_reduce(tensor),
+        lambda: dist.broadcast(tensor, 0),
+        lambda: dist.all_reduce(tensor, async_op=True).wait(),
+        send_and_recv,
+        lambda: on_device.item(),
+        lambda: wedgewatch.progress(),
+        lambda: wedgewatch.set_pending(1),
+        waiting,
+        lambda: None,
+    )
+    return dict(zip(CASES, functions, strict=True))
+
+
+def pair_with_no_wire(torch, dist):
+    """gloo's sockets cost a hundred times what the hooks do, so torch's own fake backend stands in."""
+    group = dist.ProcessGroup(dist.HashStore(), 0, 2)
+    fake = torch._C._distributed_c10d.FakeProcessGroup
+    backend = getattr(fake, "_create_internal", fake)(0, 2)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+    return group
+
+
+@contextlib.contextmanager
+def hooks_taken_off():
+    """Unlike `uninstall`, this keeps the ring, whose first use is slower."""
+    import wedgewatch
+    from wedgewatch.recorder import patches
+
+    calls, wedgewatch._calls = wedgewatch._calls, None
+    applied = list(patches._applied)
+    patches.undo_all()
+    yield
+    for owner, name, _, wrapper in applied:
+        setattr(owner, name, wrapper)
+    patches._applied.extend(applied)
+    wedgewatch._calls = calls
+
+
+def worker(variant: str, folder: str) -> None:
+    from unittest import mock
+
+    import torch
+    import torch.distributed as dist
+
+    import wedgewatch
+
+    if variant in ("python", "c"):
+        from wedgewatch.recorder import state, torch_device
+
+        wedgewatch.install(run_dir=folder)
+        with mock.patch("torch.cuda.is_initialized", return_value=True):
+            torch_device.hook_if_initialised(torch)
+        torch_device._noted_devices.add(-1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    functions = cases()
+
+    def turn(function, depth: int) -> float:
         if depth > 1:
-            return turn(depth - 1)
+            return turn(function, depth - 1)
+        for _ in range(OPS_PER_TURN // 10):  # the other processes have emptied the CPU's caches
+            function()
         start = time.process_time_ns()
         for _ in range(OPS_PER_TURN):
-            dist.all_reduce(tensor)
+            function()
         return (time.process_time_ns() - start) / OPS_PER_TURN / 1000
 
-    for _ in sys.stdin:
-        print(turn(DEPTH - 2), flush=True)
+    for line in sys.stdin:
+        with hooks_taken_off():
+            without = turn(functions[line.strip()], DEPTH - 3)
+        print(without, turn(functions[line.strip()], DEPTH - 3), flush=True)
+    if variant in ("python", "c"):
+        assert state.tables.ring.status["stamp"] == variant and not state.off, state.off
+    wedgewatch.uninstall()
     dist.destroy_process_group()
 
 
-def main(turns: int) -> None:
-    # On one core, gloo's worker thread takes turns with the caller the same way in every process.
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+def start(variant: str, folder: str) -> subprocess.Popen:
+    variables = {
+        "TORCH_FR_BUFFER_SIZE": "2000" if variant == "flight recorder" else "0",
+        "WEDGEWATCH_STAMP": "c" if variant == "c" else "python",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    command = [sys.executable, __file__, "--worker", variant, folder]
+    return subprocess.Popen(
+        command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+
+
+def ask(process: subprocess.Popen, case: str) -> list[float]:
+    """Microseconds for each op, without the hooks and with them."""
+    print(case, file=process.stdin, flush=True)
+    return [float(figure) for figure in process.stdout.readline().split()]
+
+
+def measure(variants: list[str], chosen: list[str], turns: int, times: dict) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        workers = {
-            variant: subprocess.Popen(
-                [sys.executable, __file__, "--worker", variant, folder],
-                env=os.environ | {"TORCH_FR_BUFFER_SIZE": size, "GLOO_SOCKET_IFNAME": "lo"},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            for variant, size in VARIANTS.items()
-        }
-        times: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
-        for _ in range(turns):
-            for variant, process in workers.items():
-                print(file=process.stdin, flush=True)
-                times[variant].append(float(process.stdout.readline()))
+        workers = {variant: start(variant, f"{folder}/{variant}") for variant in variants}
+        for process in workers.values():
+            ask(process, "all_reduce")
+            # On one core, gloo's threads take turns with the caller the same way in every process.
+            for thread in os.listdir(f"/proc/{process.pid}/task"):
+                os.sched_setaffinity(int(thread), {max(os.sched_getaffinity(0))})
+        for case in chosen:
+            for _ in range(turns):
+                for variant, process in workers.items():
+                    times.setdefault((case, variant), []).append(ask(process, case))
         for process in workers.values():
             process.communicate()
-    bare = times.pop("bare")
-    added = {
-        variant: statistics.median(cost - base for cost, base in zip(costs, bare, strict=True))
-        for variant, costs in times.items()
-    }
-    print(f"a bare all_reduce takes {statistics.median(bare):.2f} µs")
-    for variant, cost in added.items():
-        print(f"{variant}: +{cost:.2f} µs")
-    print(f"hooks / flight recorder = {added['hooks'] / added['flight recorder']:.2f}")
+            assert process.returncode == 0
+
+
+def main(chosen: list[str], turns: int, rounds: int) -> None:
+    from wedgewatch.recorder import extension
+
+    variants = [variant for variant in VARIANTS if variant != "c" or extension.IN_USE]
+    if not extension.IN_USE:
+        print("The stamp in C isn't built or is switched off, so it is left out.")
+    times: dict[tuple[str, str], list[list[float]]] = {}
+    for _ in range(rounds):
+        measure(variants, chosen, turns, times)
+
+    def added(case: str, variant: str, part: slice = slice(None)) -> float:
+        own = times[case, variant][part]
+        if variant == "flight recorder":
+            return statistics.median(a[1] - b[1] for a, b in zip(own, times[case, "bare"][part], strict=True))
+        return statistics.median(hooked - without for without, hooked in own)
+
+    unit = added("all_reduce", "flight recorder")
+    print(f"The flight recorder adds {unit:.2f} µs to an all_reduce. Ratios are to that.")
+    print(f"{'':26}{'not installed':>14}" + "".join(f"{stamp + ' stamp':>22}" for stamp in variants[2:]))
+    for case in chosen:
+        costs = [added(case, stamp) for stamp in variants[2:]]
+        columns = "".join(f"{cost:+12.2f} µs{cost / unit:7.2f}" for cost in costs)
+        print(f"{case:26}{statistics.median(t[1] for t in times[case, 'bare']):11.3f} µs{columns}")
+    parts = [slice(turns * n, turns * (n + 1)) for n in range(rounds)]
+    for stamp in variants[2:]:
+        ratios = [added("all_reduce", stamp, p) / added("all_reduce", "flight recorder", p) for p in parts]
+        print(f"all_reduce, {stamp} stamp, round by round:", *(f"{ratio:.2f}" for ratio in ratios))
 
 
 if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parents[1]))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=200)
+    parser.add_argument("--turns", type=int, default=40, help="for each case in each round")
+    parser.add_argument("--rounds", type=int, default=5, help="each starts new processes")
+    parser.add_argument("--case", action="append", choices=CASES, help="beside all_reduce; by default all")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    worker(*arguments.worker) if arguments.worker else main(arguments.turns)
+    if arguments.worker:
+        worker(*arguments.worker)
+    else:
+        main(
+            list(dict.fromkeys(["all_reduce", *(arguments.case or CASES)])), arguments.turns, arguments.rounds
+        )

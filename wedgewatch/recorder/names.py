@@ -9,7 +9,7 @@ from collections.abc import Callable
 from sys import _getframe
 from types import CodeType, FrameType
 
-from wedgewatch.recorder import layout
+from wedgewatch.recorder import extension, layout
 
 UNKNOWN = 0
 MAX_LENGTH = 1024
@@ -86,6 +86,8 @@ def treat_as_library(path: str) -> None:
     if path not in _library_paths:
         _library_paths.append(path)
         _forget_codes()
+        if extension.IN_USE:
+            extension.c.name_sites_with(_site_of)
 
 
 def _forget_codes() -> None:
@@ -93,7 +95,7 @@ def _forget_codes() -> None:
     _codes_kept_alive.clear()
 
 
-def caller_site(depth: int) -> int:
+def _caller_site(depth: int, /) -> int:
     """The id of "file:line" of the program's own code, looking outwards from `depth` frames up."""
     try:
         frame: FrameType | None = _getframe(depth)
@@ -111,12 +113,26 @@ def caller_site(depth: int) -> int:
     return UNKNOWN
 
 
+def _site_of(frame: FrameType) -> int | None:
+    """None for library code."""
+    path = frame.f_code.co_filename
+    return None if path.startswith(tuple(_library_paths)) else intern(f"{path}:{frame.f_lineno}")
+
+
 def _learn(frame: FrameType) -> None:
-    code = frame.f_code
+    code, site = frame.f_code, _site_of(frame)
     if len(_codes_kept_alive) >= MAX_CODES:
         _forget_codes()
     if id(code) not in _sites:
         _codes_kept_alive.append(code)
-    sites = _sites.setdefault(id(code), None if code.co_filename.startswith(tuple(_library_paths)) else {})
-    if sites is not None:
-        sites[frame.f_lasti] = intern(f"{code.co_filename}:{frame.f_lineno}")
+    if site is None:
+        _sites[id(code)] = None
+    elif (sites := _sites.get(id(code))) is not None:
+        sites[frame.f_lasti] = site
+    else:
+        _sites[id(code)] = {frame.f_lasti: site}
+
+
+caller_site = extension.c.caller_site if extension.IN_USE else _caller_site
+if extension.IN_USE:
+    extension.c.name_sites_with(_site_of)

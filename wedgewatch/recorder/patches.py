@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from wedgewatch.recorder import state
+from wedgewatch.recorder import extension, state
 
 Function = Callable[..., Any]
 
@@ -24,7 +24,9 @@ def wrap(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) ->
     if inspect.getattr_static(owner, name, None) is None:
         return False
     original = getattr(owner, name)
-    wrapper = functools.wraps(original)(make_wrapper(original))
+    wrapper: Function = functools.wraps(original)(make_wrapper(original))
+    if extension.IN_USE and isinstance(wrapper, extension.c.Hook):
+        wrapper = extension.c.as_method(wrapper)
     # What getattr returns for a pybind method would lose `self` if it were put back.
     _applied.append((owner, name, vars(owner).get(name, _INHERITED), wrapper))
     setattr(owner, name, wrapper)

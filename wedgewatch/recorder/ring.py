@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from wedgewatch.recorder import layout, names
+from wedgewatch.recorder import extension, layout, names
 
 
 def private_folder(path: Path) -> None:
@@ -29,6 +29,8 @@ class Ring:
         self.lock = threading.RLock()  # for rare changes; no stamp takes it
         self.path = run_dir / f"{self.pid}-{os.urandom(4).hex()}{layout.SUFFIX}"
         status["path"] = str(self.path)  # tells a copy from the live file
+        status["stamp"] = extension.NAME
+        self.writer: extension.c.Writer | None = None  # set with the tables, if the stamp in C is in use
         private_folder(run_dir)
         draft = self.path.with_suffix(".draft")
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -52,6 +54,8 @@ class Ring:
     def detach(self) -> None:
         """Sends later writes nowhere, such as the end of a stamp that was open across a fork."""
         self._use(mmap.mmap(-1, len(self.bytes), flags=mmap.MAP_PRIVATE))
+        if self.writer is not None:
+            self.writer.detach(self.bytes)
         self.lock = threading.RLock()
 
     def _write_names(self, offset: int, data: bytes) -> None:

@@ -1,9 +1,13 @@
-"""The hot path: everything that writes a record, a count or an open wait."""
+"""The hot path in Python: everything that writes a record, a count or an open wait.
+
+c/records.c has the twins of the functions that run most often. Change both, or neither.
+"""
 
 from struct import Struct
 from time import monotonic_ns
 from zlib import adler32
 
+from wedgewatch.recorder import extension
 from wedgewatch.recorder.layout import (
     DIGEST_FACTOR,
     DIGEST_MASK,
@@ -67,9 +71,9 @@ def enter(lane: Lane, shape: Shape, nbytes: int) -> Ticket:
     if not position % ring.quarter:
         lane.tables.end_quarter(position)
     # No call lies between reading and writing these, so no other thread can run in between.
-    words[channel.entered_at] = channel.entered = seq = channel.entered + 1
-    channel.digest = digest = (
-        channel.digest * DIGEST_FACTOR + (salt + nbytes if even else salt)
+    words[channel.entered_at] = seq = words[channel.entered_at] + 1
+    words[channel.digest_at] = digest = (
+        words[channel.digest_at] * DIGEST_FACTOR + (salt + nbytes if even else salt)
     ) & DIGEST_MASK
     now = monotonic_ns()
     record = _pack(number, middle, digest, seq, nbytes, now)
@@ -102,10 +106,25 @@ def await_(ring: Ring, slot: Slot, ticket: Ticket, detail: int) -> None:
 def finish(ring: Ring, ticket: Ticket) -> Channel:
     number, at, _, _, (channel, _, _, _) = ticket
     words = ring.words
-    words[channel.finished_at] = channel.finished = channel.finished + 1
+    words[channel.finished_at] += 1
     if words[at] == number:  # or the history has wrapped around since
         words[at + ENDED] = monotonic_ns()
     return channel
+
+
+def _begin(lane: Lane, slot: Slot, shape: Shape, nbytes: int, /) -> Ticket:
+    """Enters an op that blocks at once."""
+    ticket = enter(lane, shape, nbytes)
+    show(lane.ring, slot, ticket)
+    return ticket
+
+
+def _end(lane: Lane, slot: Slot, ticket: Ticket, /) -> None:
+    lane.ring.words[slot.since] = 0
+    finish(lane.ring, ticket)
+
+
+begin, end = (extension.c.begin, extension.c.end) if extension.IN_USE else (_begin, _end)
 
 
 def mark_ended(ring: Ring, ticket: Ticket) -> None:
@@ -132,13 +151,17 @@ def reject(ring: Ring, ticket: Ticket, nbytes: int) -> None:
     channel, _, salt, even = ticket[4]
     count(ring, channel, -1, 0)
     inverse = pow(DIGEST_FACTOR, -1, DIGEST_MASK + 1)
-    channel.digest = (channel.digest - salt - even * nbytes) * inverse & DIGEST_MASK
+    ring.words[channel.digest_at] = (
+        ring.words[channel.digest_at] - salt - even * nbytes
+    ) * inverse & DIGEST_MASK
 
 
 def count(ring: Ring, channel: Channel, entered: int, finished: int) -> None:
     """Adds ops that have no record on this channel."""
-    ring.words[channel.entered_at] = channel.entered = channel.entered + entered
-    ring.words[channel.finished_at] = channel.finished = channel.finished + finished
+    words = ring.words
+    if words[channel.entered_at] + entered >= 0:  # a detached ring has lost its counts
+        words[channel.entered_at] += entered
+    words[channel.finished_at] += finished
 
 
 def poll(lane: Lane, ticket: Ticket, detail: int) -> None:

@@ -8,28 +8,37 @@ from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
-from wedgewatch.recorder import layout, names
+from wedgewatch.recorder import extension, layout, names
 from wedgewatch.recorder.ring import Ring
 
 
 class Channel:
-    """`at` is the index of its first word. `peer` is a global rank."""
+    """`at` is the index of its first word. `peer` is a global rank.
+
+    Its counts are kept in the ring alone, where both stamps find them.
+    """
 
     def __init__(
-        self, at: int, group: int = 0, peer: int = layout.NO_PEER, ranks: tuple[int, ...] = ()
+        self, ring: Ring, at: int, group: int = 0, peer: int = layout.NO_PEER, ranks: tuple[int, ...] = ()
     ) -> None:
+        self._ring = ring
         self.at, self.entered_at, self.finished_at = at, at + layout.ENTERED, at + layout.FINISHED
+        self.digest_at = at + layout.DIGEST
         self.group = group
         self.peer = peer
         self.ranks = ranks  # global ranks, by rank in the group
         self.on_device = False  # its backend only enqueues the ops on device tensors
         self.any_source = False
-        self.entered = self.finished = self.digest = 0
+
+    @property
+    def entered(self) -> int:
+        return self._ring.words[self.entered_at]
 
 
 # What many ops share: their channel, the middle of their records, their part of the digest, and
 # whether their sizes go into it.
 Shape = tuple[Channel, bytes, int, bool]
+MAX_SHAPES = 1024  # for each thread
 
 
 class Slot:
@@ -47,11 +56,24 @@ class Lane:
     def __init__(self, tables: "Tables", index: int) -> None:
         self.tables = tables
         self.ring, self.next_record, self.posted = tables.ring, tables.next_record, tables.posted
+        self.writer = tables.ring.writer
         self.index = index
         self.at = layout.LANES_AT + index * layout.LANE_WORDS
         self.call_slot, self.poll_slot = Slot(self.at, layout.CALL_SLOT), Slot(self.at, layout.POLL_SLOT)
         self.free_slots = [Slot(self.at, n) for n in range(layout.SLOTS - 1, layout.POLL_SLOT, -1)]
         self.shapes: dict[Hashable, Shape] = {}
+
+    def remember(self, key: Hashable, shape: Shape) -> Shape:
+        if len(self.shapes) >= MAX_SHAPES:
+            self.shapes.clear()
+        self.shapes[key] = shape
+        return shape
+
+    def ticket_of(self, work: object) -> Any:
+        """None unless the hooks saw the work posted, and nobody has waited for it yet."""
+        if self.writer is not None:
+            self.writer.file_latest()
+        return self.posted.get(id(work))
 
 
 class Tables:
@@ -61,14 +83,16 @@ class Tables:
         self.next_agreement = itertools.count(1).__next__
         self.next_sparse_agreement = itertools.count(1).__next__
         self.posted: dict[int, Any] = {}  # tickets by id(work): holding the work would keep its tensors alive
-        self.channels: dict[int, Channel] = {}
-        self.no_channel = Channel(layout.SCRATCH)  # for stamps that belong to no group
+        self.no_channel = Channel(ring, layout.SCRATCH)  # for stamps that belong to no group
         self.lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
         self.feeds: dict[str, int] = {}
         self.groups: Any = None  # the torch hooks keep their list of groups here
         self._free_lanes = list(range(layout.SHARED_LANE - 1, -1, -1))
         self._retired_channels: deque[Channel] = deque()
         self._last_quarter: tuple[int, set[int]] = (0, set())
+        if extension.IN_USE:
+            shared = (self.next_record, self.posted, self.feeds, ring.status, self.end_quarter)
+            ring.writer = extension.c.Writer(ring.bytes, layout.HISTORY_AT, ring.history, *shared)
 
     def new_lane(self) -> Lane:
         words = self.ring.words
@@ -90,6 +114,8 @@ class Tables:
         self.ring.bytes[8 * at : 8 * (at + layout.LANE_WORDS)] = bytes(8 * layout.LANE_WORDS)
         for row in range(words[layout.CHANNELS_USED]):
             words[layout.CHANNELS_AT + row * layout.CHANNEL_WORDS + layout.USERS] &= ~(1 << index)
+        if self.ring.writer is not None:
+            self.ring.writer.forget()
         self._free_lanes.append(index)
 
     def new_channel(self, group: int, kind: int, peer: int, tag: int, ranks: tuple[int, ...]) -> Channel:
@@ -109,8 +135,7 @@ class Tables:
         words[at + layout.CHANNEL_PEER] = peer + 1
         words[at + layout.CHANNEL_TAG] = tag
         words[at + layout.CHANNEL_GROUP] = group
-        self.channels[at] = Channel(at, group, peer, ranks)
-        return self.channels[at]
+        return Channel(self.ring, at, group, peer, ranks)
 
     def retire(self, channels: list[Channel]) -> None:
         """Their counts stay readable until the rows are needed."""
@@ -118,6 +143,8 @@ class Tables:
         with self.ring.lock:
             for lane in list(self.lanes):
                 lane.shapes.clear()
+        if self.ring.writer is not None:
+            self.ring.writer.forget()
 
     def feed(self, replica: str) -> int:
         with self.ring.lock:
@@ -132,9 +159,6 @@ class Tables:
 
     def end_quarter(self, position: int) -> None:
         """The chores that a stamp is spared, done after each quarter of the history."""
-        # A reader takes the digest from the channel only when the history no longer has its ops.
-        for channel in list(self.channels.values()):
-            self.ring.words[channel.at + layout.DIGEST] = channel.digest
         for key in list(self.posted)[: -self.ring.history]:  # never waited for
             self.posted.pop(key, None)
         self._keep_busy_history(position)

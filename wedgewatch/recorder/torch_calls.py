@@ -1,7 +1,7 @@
 """The wrappers around a ProcessGroup's methods and around the later `wait()`."""
 
-import itertools
 import zlib
+from datetime import timedelta
 from sys import _getframe
 from typing import Any
 
@@ -13,44 +13,44 @@ from wedgewatch.recorder.patches import Function
 from wedgewatch.recorder.stamp import Ticket
 from wedgewatch.recorder.tables import Lane, Shape
 from wedgewatch.recorder.torch_groups import groups_of
-from wedgewatch.recorder.torch_ops import MONITORED_BARRIER, NOTHING, Method
+from wedgewatch.recorder.torch_ops import MONITORED_BARRIER, NO_TENSOR, Method, describe
 
 PART = "stamping torch.distributed"
-MAX_SHAPES = 1024  # for each thread
-# The method and its flags, the group's id, the site, the dtype, the peer within the group, and the tag.
-ShapeKey = tuple[int, int, int, Any, int, int]
-_method_ids = itertools.count(0, 256)
 # torch's blocking calls wait in this module, right after posting, so their site is known already.
 c10d_globals: dict[str, Any] = {}
 
 
-def _lane() -> Lane | None:
+def new_lane() -> Lane | None:
     with state.guarded(PART):
         return None if PART in state.off else state.new_lane()
     return None
 
 
-def _new_shape(lane: Lane, method: Method, group: Any, key: ShapeKey, flags: int) -> Shape:
-    """Works out all that calls with the same key share, so that the next one only looks it up."""
-    op, kind, _ = method
-    _, _, site, dtype, peer, tag = key
-    groups = groups_of(lane.tables)
+def shape_of(
+    lane: Lane, method: Method, group: Any, tensor: Any, site: int, peer: int, tag: int, flags: int
+) -> Shape:
+    """Works out all that like calls share, so that the next one only looks it up."""
+    key = (method.op, flags, id(group), site, tensor.dtype, peer, tag)
+    if known := lane.shapes.get(key):
+        return known
+    op, kind, groups = method.op, method.kind, groups_of(lane.tables)
     if kind == COLLECTIVE:
         channel = groups.use(lane, group, kind, NO_PEER, 0)
         peer = channel.ranks[peer] if 0 <= peer < len(channel.ranks) else NO_PEER
     else:
         channel = groups.use(lane, group, kind, peer, tag % TAG_BUCKETS)
         peer, tag = channel.peer, tag if -(2**31) <= tag < 2**31 else 0
-    dtype = str(dtype).removeprefix("torch.")
+    if flags & DEVICE:
+        torch_device.note_gpu(tensor.get_device())
+    dtype = str(tensor.dtype).removeprefix("torch.")
     # The digest is compared between ranks, whose name ids differ, so it is made from the text.
     salt = zlib.crc32(f"{op} {dtype} {peer if kind == COLLECTIVE else ''}".encode())
-    shape = stamp.shape(
-        lane, channel, names.intern(op), site, kind | flags, names.intern(dtype), peer, tag, salt
+    return lane.remember(
+        key,
+        stamp.shape(
+            lane, channel, names.intern(op), site, kind | flags, names.intern(dtype), peer, tag, salt
+        ),
     )
-    if len(lane.shapes) >= MAX_SHAPES:
-        lane.shapes.clear()
-    lane.shapes[key] = shape
-    return shape
 
 
 def _lose_counts(error: Exception) -> None:
@@ -60,50 +60,54 @@ def _lose_counts(error: Exception) -> None:
         state.publish(counts_lost=True)
 
 
-def stamped_post(method: Method, original: Function) -> Function:
-    describe, method_id = method.describe, next(_method_ids)
+def stamped_post(method: Method, owner: type, original: Function) -> Function:
+    op, plain_flags = method.op, method.flags
+    tensors_only = method.tensors_at == 1 and not method.peer_at and not method.tag_at
     # Each frame that is looked at costs, and torch's collectives all run inside a logging decorator.
     beyond_torch = (
         4 if method.kind == COLLECTIVE and hasattr(c10d_globals["all_reduce"], "__wrapped__") else 3
     )
 
-    def post(*args: Any, **kwargs: Any) -> Any:
-        lane = None if state.tracing() else state.per_thread.lane or _lane()
+    def post(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        lane = None if state.tracing() else state.per_thread.lane or new_lane()
         if lane is None:
-            return original(*args, **kwargs)
+            return original(group, *args, **kwargs)
         try:
             try:
-                tensor, nbytes, peer, tag, flags = describe(args, kwargs)
-                dtype = tensor.dtype
-            except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+                if tensors_only and args and type(args[0]) is list and len(args[0]) == 1:
+                    tensor = args[0][0]
+                    nbytes, peer, tag = getattr(tensor, "nbytes", -1), NO_PEER, 0
+                    if type(nbytes) is not int or nbytes >> 60:
+                        tensor, nbytes, peer, tag = describe(method, args, kwargs)
+                else:
+                    tensor, nbytes, peer, tag = describe(method, args, kwargs)
+                dtype, flags = tensor.dtype, plain_flags
+            except Exception as error:
                 state.raise_if_from_signal_handler(error)
                 # A form that we can't read, or one that torch is about to refuse.
-                tensor, nbytes, peer, tag, _ = NOTHING
-                dtype, flags = tensor.dtype, UNEVEN
+                tensor, nbytes, peer, tag, dtype, flags = NO_TENSOR, 0, NO_PEER, 0, "", UNEVEN
             site = caller_site(beyond_torch if _getframe(1).f_globals is c10d_globals else 2)
-            key = (method_id + flags, id(args[0]), site, dtype, peer, tag)
-            shape = lane.shapes.get(key) or _new_shape(lane, method, args[0], key, flags)
-            channel = shape[0]
-            if channel.on_device and tensor.is_cuda:
-                key = (key[0] + DEVICE, *key[1:])
-                shape = lane.shapes.get(key) or _new_shape(lane, method, args[0], key, flags | DEVICE)
-                torch_device.note_gpu(tensor.get_device())
-            ticket = stamp.enter(lane, shape, nbytes)
-            # gloo posts without blocking, once it has connected. NCCL may block in any call.
-            may_block = channel.on_device or channel.entered == 1
-            if may_block:
-                stamp.show(lane.ring, lane.call_slot, ticket)
+            shape = lane.shapes.get((op, flags, id(group), site, dtype, peer, tag))
+            if shape is None and isinstance(group, owner):
+                shape = shape_of(lane, method, group, tensor, site, peer, tag, flags)
+            if shape is not None:
+                channel = shape[0]
+                if channel.on_device and tensor.is_cuda:
+                    shape = shape_of(lane, method, group, tensor, site, peer, tag, flags | DEVICE)
+                ticket = stamp.enter(lane, shape, nbytes)
+                # gloo posts without blocking, once it has connected. NCCL may block in any call.
+                may_block = channel.on_device or lane.ring.words[channel.entered_at] == 1
         except Exception as error:
             _lose_counts(error)
-            lane = None
-        if lane is None:
-            return original(*args, **kwargs)
+            shape = None
+        if shape is None:
+            return original(group, *args, **kwargs)
         try:
-            work = original(*args, **kwargs) if kwargs else original(*args)
+            if may_block:
+                stamp.show(lane.ring, lane.call_slot, ticket)
+            work = original(group, *args, **kwargs) if kwargs else original(group, *args)
         except Exception as error:
-            if not state.from_signal_handler(error):
-                stamp.reject(lane.ring, ticket, nbytes)
-                state.wake_watchdog.set()
+            post_raised(lane, ticket, nbytes, error)
             raise
         finally:
             if may_block:
@@ -117,9 +121,15 @@ def stamped_post(method: Method, original: Function) -> Function:
     return post
 
 
+def post_raised(lane: Lane, ticket: Ticket, nbytes: int, error: BaseException) -> None:
+    if isinstance(error, Exception) and not state.from_signal_handler(error):
+        stamp.reject(lane.ring, ticket, nbytes)
+        state.wake_watchdog.set()
+
+
 def stamped_wait(original: Function) -> Function:
     def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        lane = None if state.tracing() else state.per_thread.lane or _lane()
+        lane = None if state.tracing() else state.per_thread.lane or new_lane()
         if lane is None:
             return original(work, *args, **kwargs)
         ticket = lane.posted.pop(id(work), None)
@@ -128,27 +138,42 @@ def stamped_wait(original: Function) -> Function:
                 return original(work, *args, **kwargs)
         ring, slot = lane.ring, lane.call_slot
         try:
-            if args or kwargs or _getframe(1).f_globals is not c10d_globals:
-                has_timeout = any((*args, *kwargs.values()))  # a timeout of zero means none
-                stamp.await_(ring, slot, ticket, caller_site(2) | has_timeout * TIMEOUT_BIT)
+            if args or kwargs:
+                stamp.await_(ring, slot, ticket, caller_site(2) | _timeout_bit(*args, *kwargs.values()))
                 result = original(work, *args, **kwargs)
             else:
-                stamp.show(ring, slot, ticket)
+                if _getframe(1).f_globals is c10d_globals:
+                    stamp.show(ring, slot, ticket)
+                else:
+                    stamp.await_(ring, slot, ticket, caller_site(2))
                 result = original(work)
-        except BaseException:
-            stamp.fail(ring, ticket)
-            state.wake_watchdog.set()
+        except BaseException as error:
+            wait_raised(lane, ticket, error)
             raise
         finally:
             ring.words[slot.since] = 0
         if stamp.finish(ring, ticket).any_source:
-            _credit_source(lane, ticket, work)
+            credit_source(lane, ticket, work)
         return result
 
     return wait
 
 
-def _credit_source(lane: Lane, ticket: Ticket, work: Any) -> None:
+def _timeout_bit(timeout: object, *_: object) -> int:
+    """A timeout of zero means none. torch refuses other types, whose truth may not even be defined."""
+    return TIMEOUT_BIT if isinstance(timeout, (timedelta, float)) and timeout else 0
+
+
+def wait_raised(lane: Lane, ticket: Ticket, error: BaseException) -> None:
+    # A signal's handler runs once the wait has returned, so its exception is no failure of the op.
+    if isinstance(error, Exception) and state.from_signal_handler(error):
+        stamp.finish(lane.ring, ticket)
+    else:
+        stamp.fail(lane.ring, ticket)
+        state.wake_watchdog.set()
+
+
+def credit_source(lane: Lane, ticket: Ticket, work: Any) -> None:
     """Counts a finished any-source receive on the channel of the rank that sent it."""
     with state.guarded(PART):
         groups, wildcard = groups_of(lane.tables), ticket[4][0]
@@ -164,7 +189,7 @@ def stamped_is_completed(original: Function) -> Function:
     def is_completed(work: Any, /) -> Any:
         completed = original(work)
         lane = None if state.tracing() else state.per_thread.lane
-        ticket = lane.posted.get(id(work)) if lane else None
+        ticket = lane.ticket_of(work) if lane else None
         if lane is not None and ticket is not None:
             if completed:
                 lane.ring.words[lane.poll_slot.since] = 0
@@ -178,19 +203,17 @@ def stamped_is_completed(original: Function) -> Function:
 
 def stamped_monitored_barrier(original: Function) -> Function:
     """It returns no work: it blocks in the call itself, and always with a timeout."""
-    method_id = next(_method_ids)
 
     def monitored_barrier(group: Any, /, *args: Any, **kwargs: Any) -> Any:
         opened = None
-        lane = None if state.tracing() else state.per_thread.lane or _lane()
+        lane = None if state.tracing() else state.per_thread.lane or new_lane()
         if lane is not None:
             with state.guarded(PART):
                 known = groups_of(lane.tables).adopt(group)
                 before = known.native_seq() or 0
-                key = (method_id, id(group), caller_site(2), "", NO_PEER, 0)
-                opened = stamp.enter(
-                    lane, _new_shape(lane, MONITORED_BARRIER, group, key, layout.MAY_END_UNMET), 0
-                )
+                site, flags = caller_site(2), layout.MAY_END_UNMET
+                shape = shape_of(lane, MONITORED_BARRIER, group, NO_TENSOR, site, NO_PEER, 0, flags)
+                opened = stamp.enter(lane, shape, 0)
         if lane is None or opened is None:
             return original(group, *args, **kwargs)
         try:

@@ -3,14 +3,27 @@
 import functools
 import os
 import sys
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
-from wedgewatch.recorder import calls, names, patches, state, torch_calls, torch_device, torch_setup
+from wedgewatch.recorder import (
+    calls,
+    names,
+    patches,
+    state,
+    torch_calls,
+    torch_device,
+    torch_fast,
+    torch_setup,
+)
+from wedgewatch.recorder.patches import Function
+from wedgewatch.recorder.tables import Tables
 from wedgewatch.recorder.torch_groups import c10d, groups_of
 from wedgewatch.recorder.torch_ops import METHODS
 
 _STORE_WAITS = ("get", "wait", "multi_get", "queue_pop", "barrier")
+_renamed_codes: dict[tuple[CodeType, str], CodeType] = {}
 
 
 def hook_when_imported() -> None:
@@ -25,21 +38,53 @@ def _hook(module: Any) -> None:
     if decorators := sys.modules.get("typing_extensions"):
         names.treat_as_library(str(decorators.__file__))
     state.tracing = torch.compiler.is_dynamo_compiling
-    torch_calls.c10d_globals = vars(module)
     bindings = torch._C._distributed_c10d
-    for owner in (bindings.ProcessGroup, bindings.Backend):
-        for attribute, method in METHODS.items():
-            patches.wrap(owner, attribute, functools.partial(torch_calls.stamped_post, method))
-        patches.wrap(owner, "monitored_barrier", torch_calls.stamped_monitored_barrier)
-    patches.wrap(bindings.Work, "wait", torch_calls.stamped_wait)
-    patches.wrap(bindings.Work, "is_completed", torch_calls.stamped_is_completed)
+    works = [kind for kind in bindings.Work.__subclasses__() if kind.__module__ == bindings.__name__]
+    hook_classes((bindings.ProcessGroup, bindings.Backend), (bindings.Work, *works), vars(module))
     for attribute in _STORE_WAITS:
-        patches.wrap(bindings.Store, attribute, functools.partial(torch_setup.stamped_store_call, attribute))
+        patches.wrap(bindings.Store, attribute, functools.partial(_store_call, attribute))
     patches.wrap(module, "rendezvous", torch_setup.stamped_rendezvous)
     if not patches.wrap(module, "_new_process_group_helper", torch_setup.stamped_group_helper):
         state.switch_off(torch_setup.PART, "this torch has no _new_process_group_helper")
     patches.when_imported("torch._dynamo.eval_frame", _hide_from_dynamo)
     _adopt_running_world()
+
+
+def hook_classes(groups: Iterable[type], works: Iterable[type], c10d_globals: dict[str, Any]) -> None:
+    torch_calls.c10d_globals = c10d_globals
+    for owner in groups:
+        for attribute in METHODS:
+            patches.wrap(owner, attribute, functools.partial(_post, owner, attribute))
+        patches.wrap(owner, "monitored_barrier", torch_calls.stamped_monitored_barrier)
+    for owner in works:
+        if "wait" in vars(owner):
+            patches.wrap(owner, "wait", functools.partial(_wait, owner))
+        if "is_completed" in vars(owner):
+            patches.wrap(owner, "is_completed", torch_calls.stamped_is_completed)
+
+
+def _wait(owner: type, original: Function) -> Function:
+    return torch_fast.wait(torch_calls.stamped_wait(original), original, owner)
+
+
+def _post(owner: type, attribute: str, original: Function) -> Function:
+    method = METHODS[attribute]
+    return torch_fast.post(
+        _named(torch_calls.stamped_post(method, owner, original), attribute), original, owner, method
+    )
+
+
+def _store_call(attribute: str, original: Function) -> Function:
+    return _named(torch_setup.stamped_store_call(attribute, original), attribute)
+
+
+def _named(wrapper: Function, method: str) -> Function:
+    """In a subclass written in Python, pybind takes our wrapper for an override and calls it without end,
+    unless the calling frame has the method's name, and the instance as its first argument.
+    """
+    code = _renamed_codes.setdefault((wrapper.__code__, method), wrapper.__code__.replace(co_name=method))
+    wrapper.__code__ = code
+    return wrapper
 
 
 def _adopt_running_world() -> None:
@@ -63,11 +108,12 @@ def _hide_from_dynamo(_: Any) -> None:
 
 
 def _entry_points() -> list[CodeType]:
-    """The code of every function in the modules that a program calls into, nested ones included."""
-    modules = (sys.modules["wedgewatch"], calls, torch_calls, torch_device, torch_setup)
+    """The code of every function in the modules that a program or the C code calls into, nested ones too."""
+    modules = (sys.modules["wedgewatch"], calls, names, torch_calls, torch_device, torch_fast, torch_setup)
     owners = [*modules, calls.Block, calls.Grace]
     found = [getattr(value, "__code__", None) for owner in owners for value in vars(owner).values()]
     codes = [code for code in found if code and code.co_filename in {module.__file__ for module in modules}]
+    codes += [Tables.end_quarter.__code__, *_renamed_codes.values()]
     for code in codes:  # grows while it is walked
         codes.extend(constant for constant in code.co_consts if isinstance(constant, CodeType))
     return codes

@@ -1,0 +1,14 @@
+"""Builds the stamp in C. Where that fails, the install goes on and the Python stamp serves."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+stamp = Extension(
+    "wedgewatch.recorder._stamp",
+    sources=sorted(glob("wedgewatch/recorder/c/*.c")),
+    depends=["wedgewatch/recorder/c/stamp.h"],
+    extra_compile_args=["-std=gnu11", "-O3", "-fvisibility=hidden"],
+    optional=True,
+)
+setup(ext_modules=[stamp])

@@ -1,0 +1,66 @@
+"""The stamp in C. Its source is in c/, and c/stamp.h gives its rules."""
+
+from collections.abc import Callable
+from mmap import mmap
+from types import FrameType, ModuleType
+from typing import Any, TypeVar
+
+from wedgewatch.recorder.stamp import Ticket
+from wedgewatch.recorder.tables import Lane, Shape, Slot
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+LAYOUT_VERSION: int
+
+class Writer:
+    """The hooks write through the one that was made last, until it is detached."""
+
+    def __new__(
+        cls,
+        memory: mmap,
+        history_at: int,
+        history: int,
+        next_record: Callable[[], int],
+        posted: dict[int, Any],
+        feeds: dict[str, int],
+        status: dict[str, Any],
+        end_quarter: Callable[[int], None],
+        /,
+    ) -> Writer: ...
+    def forget(self) -> None:
+        """Drops what it has learnt about lanes and groups."""
+    def detach(self, elsewhere: mmap, /) -> None:
+        """Sends what is still to be written to other memory."""
+    def file_latest(self) -> None:
+        """Moves the latest op's ticket, which it keeps to itself, into `posted`."""
+
+class Hook: ...
+
+def as_method(hook: object, /) -> Callable[..., Any]:
+    """Wraps it as pybind wraps its own methods. dynamo would call any other C descriptor without `self`."""
+
+# Each Hook handles the usual calls, and passes all others on to `in_python`.
+def hook_post(
+    in_python: _F,
+    original: _F,
+    owner: type,
+    helpers: ModuleType,
+    method: object,
+    tensors_at: int,
+    peer_at: int,
+    tag_at: int,
+    flags: int,
+    /,
+) -> _F: ...
+def hook_wait(
+    in_python: _F, original: _F, owner: type, helpers: ModuleType, c10d_globals: object, /
+) -> _F: ...
+def hook_progress(in_python: _F, /) -> _F: ...
+def hook_set_pending(in_python: _F, /) -> _F: ...
+
+# The twins of functions in stamp.py and names.py.
+def begin(lane: Lane, slot: Slot, shape: Shape, nbytes: int, /) -> Ticket: ...
+def end(lane: Lane, slot: Slot, ticket: Ticket, /) -> None: ...
+def caller_site(depth: int, /) -> int: ...
+def name_sites_with(site_of: Callable[[FrameType], int | None], /) -> None:
+    """Drops the sites that it has learnt. `site_of` returns None for library code."""

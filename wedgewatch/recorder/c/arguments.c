@@ -1,0 +1,120 @@
+/* From a call's arguments to its shape. torch_ops.py reads every form; this reads the usual ones. */
+#include "stamp.h"
+
+enum { MAX_NESTING = 2 };
+#define MAX_BYTES ((int64_t)1 << 60)
+
+bool is_small_int(PyObject *number, int64_t *value)
+{
+    if (!PyLong_CheckExact(number))
+        return false;
+    int overflow;
+    *value = PyLong_AsLongAndOverflow(number, &overflow);
+    return !overflow && -MAX_BYTES < *value && *value < MAX_BYTES;
+}
+
+static Outcome read_attribute(PyObject *object, PyObject *name, int64_t *value)
+{
+    PyObject *number = PyObject_GetAttr(object, name);
+    if (!number)
+        return FAILED;
+    bool small = is_small_int(number, value);
+    Py_DECREF(number);
+    return small ? DONE : DECLINED;
+}
+
+/* Finds the first tensor and adds up the bytes of all, in a tensor or in nested lists of them. */
+static Outcome measure(PyObject *tensors, int nesting, Description *found)
+{
+    if (!PyList_Check(tensors) && !PyTuple_Check(tensors)) {
+        int64_t nbytes;
+        Outcome outcome = read_attribute(tensors, names.nbytes, &nbytes);
+        if (outcome != DONE)
+            return outcome;
+        if (!found->tensor)
+            found->tensor = Py_NewRef(tensors);
+        found->nbytes += nbytes;
+        return nbytes >= 0 && found->nbytes < MAX_BYTES ? DONE : DECLINED;
+    }
+    if (!PyList_CheckExact(tensors) || !PyList_GET_SIZE(tensors) || nesting == MAX_NESTING)
+        return DECLINED;
+    Outcome outcome = DONE;
+    /* A tensor subclass runs code of its own for `nbytes`, and that may change the list. */
+    for (Py_ssize_t i = 0; outcome == DONE && i < PyList_GET_SIZE(tensors); i++) {
+        PyObject *part = Py_NewRef(PyList_GET_ITEM(tensors, i));
+        outcome = measure(part, nesting + 1, found);
+        Py_DECREF(part);
+    }
+    return outcome;
+}
+
+/* The caller drops the references in `found`, whatever the outcome. */
+Outcome describe(const Hook *hook, PyObject *const *args, Py_ssize_t count, Description *found)
+{
+    if (hook->tensors_at >= count || hook->peer_at >= count || hook->tag_at >= count)
+        return DECLINED;
+    if (hook->tag_at && !is_small_int(args[hook->tag_at], &found->tag))
+        return DECLINED;
+    if (hook->peer_at && !is_small_int(args[hook->peer_at], &found->peer)) {
+        Outcome outcome = read_attribute(args[hook->peer_at], names.root_rank, &found->peer);
+        if (outcome != DONE)
+            return outcome;
+    }
+    if (!hook->tensors_at)
+        return DONE;
+    Outcome outcome = measure(args[hook->tensors_at], 0, found);
+    if (outcome != DONE)
+        return outcome;
+    found->dtype = PyObject_GetAttr(found->tensor, names.dtype);
+    return found->dtype ? DONE : FAILED;
+}
+
+static Outcome look_up(Writer *writer, const Hook *hook, const ShapeKey *key, PyObject *tensor, Shape *shape)
+{
+    uint64_t hash = (uintptr_t)key->method + 3 * (uintptr_t)key->group + 5 * (uintptr_t)key->dtype +
+                    key->call_slot + (key->site << 8) + 1009 * (uint64_t)key->peer + 7919 * (uint64_t)key->tag +
+                    key->flags;
+    CachedShape *entry = &writer->shapes[scatter(hash, SHAPES_CACHED)];
+    if (memcmp(&entry->key, key, sizeof *key) == 0) {
+        *shape = entry->shape;
+        Py_INCREF(shape->object);
+        return DONE;
+    }
+    uint64_t asked_in = generation;
+    PyObject *object = PyObject_CallMethod(hook->helpers, "shape", "OOOllll", key->method, key->group,
+                                           tensor ? tensor : Py_None, key->site, key->peer, key->tag, key->flags);
+    if (!object)
+        return FAILED;
+    Outcome outcome = DECLINED;
+    if (object != Py_None && writer == active_writer)
+        outcome = read_shape(writer, object, shape) < 0 ? FAILED : DONE;
+    Py_DECREF(object);
+    if (outcome == DONE && generation == asked_in) {
+        CachedShape old = *entry;
+        *entry = (CachedShape){*key, *shape};
+        Py_INCREF(shape->object);
+        Py_INCREF(key->method);
+        Py_XINCREF(key->dtype);
+        Py_XDECREF(old.shape.object);
+        Py_XDECREF(old.key.method);
+        Py_XDECREF(old.key.dtype);
+    }
+    return outcome;
+}
+
+Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, PyObject *tensor, Shape *shape)
+{
+    Outcome outcome = look_up(writer, hook, key, tensor, shape);
+    if (outcome != DONE || !shape->on_device || !tensor)
+        return outcome;
+    PyObject *is_cuda = PyObject_GetAttr(tensor, names.is_cuda);
+    if (is_cuda == Py_False) {
+        Py_DECREF(is_cuda);
+        return DONE;
+    }
+    outcome = !is_cuda ? FAILED : is_cuda == Py_True ? DONE : DECLINED;
+    Py_XDECREF(is_cuda);
+    Py_CLEAR(shape->object);
+    key->flags |= DEVICE;
+    return outcome == DONE ? look_up(writer, hook, key, tensor, shape) : outcome;
+}

@@ -1,0 +1,152 @@
+/* The stamp in C: a fast path in front of the Python stamp, working on the same ring and tables.
+ *
+ * Three rules keep it dull:
+ * - A call that it doesn't fully understand goes to the Python stamp, before anything is counted.
+ * - The GIL guards all of its state. Whatever can run Python code, which includes allocating a container
+ *   and dropping a reference, may also switch threads, fork or uninstall. So across such a call it keeps
+ *   copies and references of its own, and no pointer into a cache or into the ring.
+ * - Each index into the ring that comes from Python is checked as it comes in.
+ */
+#ifndef WEDGEWATCH_STAMP_H
+#define WEDGEWATCH_STAMP_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <frameobject.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(Py_GIL_DISABLED) || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || SIZEOF_VOID_P != 8
+#error "The stamp in C needs the GIL and a 64-bit little-endian CPU. The Python stamp will serve."
+#endif
+
+/* From layout.py. Where each table starts is passed in. */
+enum { LAYOUT_VERSION = 1, HEAD = 4 };
+enum { WAITED = 8, ENDED = 9, RECORD_WORDS = 11 };
+enum { SINCE = 8, WAIT_DETAIL = 9 };
+enum { ENTERED = 4, FINISHED = 5, DIGEST = 6, CHANNEL_WORDS = 8 };
+enum { FEED_FLAGS = 1, PENDING, PENDING_SINCE, PENDING_CHANGED, ZERO_AT, PROGRESS, PROGRESS_AT, FEED_WORDS };
+enum { REPORTS_PENDING = 1, FRONT_END = 2, DEVICE = 0x20, NO_PEER = -1, DIGEST_FACTOR = 1000003 };
+enum { MIDDLE_BYTES = 20, SHAPES_CACHED = 1024 };
+
+typedef struct {
+    uint64_t number;
+    char middle[MIDDLE_BYTES];
+    uint32_t digest;
+    uint64_t seq, nbytes, posted, check;
+} Record;
+_Static_assert(sizeof(Record) == 8 * WAITED, "a record has no padding");
+
+/* tables.Shape, unpacked. Each copy owns a reference to `object`. */
+typedef struct {
+    PyObject *object;
+    Py_ssize_t channel;
+    char middle[MIDDLE_BYTES];
+    uint32_t salt;
+    bool even, on_device, any_source;
+} Shape;
+
+/* stamp.Ticket, unpacked. */
+typedef struct {
+    Record record;
+    Py_ssize_t at;
+    Shape shape;
+} Ticket;
+
+/* What selects a shape. The pointers are only compared. It has no padding, so memcmp serves. */
+typedef struct {
+    PyObject *method, *group, *dtype;
+    int64_t call_slot, site, peer, tag, flags;
+} ShapeKey;
+
+/* It owns the key's method and dtype. `Tables.retire` empties the cache when a group goes. */
+typedef struct {
+    ShapeKey key;
+    Shape shape;
+} CachedShape;
+
+typedef struct {
+    PyObject_HEAD
+    Py_buffer memory;
+    Py_ssize_t history_at, history;
+    PyObject *next_record, *posted, *feeds, *status, *end_quarter;
+    /* Most ops are waited for before the next is posted, so the latest is kept out of `posted`. */
+    void *latest_work;
+    Ticket latest;
+    CachedShape shapes[SHAPES_CACHED];
+} Writer;
+
+/* The outcome of an attempt. FAILED comes with an exception. */
+typedef enum { FAILED = -1, DECLINED, DONE } Outcome;
+
+static inline size_t scatter(uint64_t value, size_t buckets)
+{
+    return (value * 0x9E3779B97F4A7C15u >> 40) % buckets;
+}
+
+/* module.c */
+extern struct Names {
+    PyObject *any_source, *at, *dtype, *is_cuda, *nbytes, *on_device, *replica, *root_rank, *writer;
+} names;
+
+/* records.c */
+int enter(Writer *writer, Ticket *ticket, uint64_t nbytes);
+void show(Writer *writer, Py_ssize_t slot, const Ticket *ticket);
+void await_later(Writer *writer, Py_ssize_t slot, const Ticket *ticket, long site);
+void close_slot(Writer *writer, Py_ssize_t slot);
+void finish(Writer *writer, const Ticket *ticket);
+void add_progress(Writer *writer, Py_ssize_t feed, uint64_t amount);
+void set_pending(Writer *writer, Py_ssize_t feed, uint64_t count, bool front_end);
+
+/* tickets.c */
+Py_ssize_t read_index(Writer *writer, PyObject *number, Py_ssize_t words);
+int read_shape(Writer *writer, PyObject *object, Shape *shape);
+int read_ticket(Writer *writer, PyObject *object, Ticket *ticket);
+PyObject *ticket_as_tuple(const Ticket *ticket);
+int file_latest(Writer *writer);
+int keep_ticket(Writer *writer, PyObject *work, const Ticket *ticket);
+Outcome take_ticket(Writer *writer, PyObject *work, Ticket *ticket);
+
+/* writer.c */
+extern PyTypeObject WriterType;
+extern Writer *active_writer;
+extern uint64_t generation; /* moves on whenever what was learnt about lanes and groups may be stale */
+PyObject *begin_block(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *end_block(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
+/* sites.c */
+long find_site(long skipped);
+PyObject *caller_site(PyObject *module, PyObject *depth);
+PyObject *name_sites_with(PyObject *module, PyObject *function);
+
+/* hook.c: stands in for a function or a method. */
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc call;
+    PyObject *dict;
+    PyObject *in_python; /* the Python stamp's version of this hook */
+    /* The rest is for torch's methods. `helpers` is the module torch_fast, and `method` a torch_ops.Method. */
+    PyObject *original, *helpers, *method, *c10d_globals;
+    PyTypeObject *owner;
+    int tensors_at, peer_at, tag_at, flags;
+} Hook;
+extern PyTypeObject HookType;
+Hook *new_hook(vectorcallfunc call, PyObject *in_python);
+PyObject *hook_progress(PyObject *module, PyObject *in_python);
+PyObject *hook_set_pending(PyObject *module, PyObject *in_python);
+
+/* arguments.c */
+typedef struct {
+    PyObject *tensor, *dtype; /* owned, or NULL for an op without data */
+    int64_t nbytes, peer, tag;
+} Description;
+bool is_small_int(PyObject *number, int64_t *value);
+Outcome describe(const Hook *hook, PyObject *const *args, Py_ssize_t count, Description *found);
+Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, PyObject *tensor, Shape *shape);
+
+/* torch_calls.c */
+PyObject *call_post(PyObject *hook, PyObject *const *args, size_t nargsf, PyObject *keywords);
+PyObject *call_wait(PyObject *hook, PyObject *const *args, size_t nargsf, PyObject *keywords);
+
+#endif

@@ -1,0 +1,173 @@
+/* The hooks on a ProcessGroup's methods and on the later `wait()`. Their twins are in torch_calls.py. */
+#include "stamp.h"
+
+/* Takes the exception that is being raised, as an object that has its traceback. */
+static PyObject *take_error(void)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback)
+        PyException_SetTraceback(error, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return error;
+}
+
+static void raise_again(PyObject *error)
+{
+    PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+}
+
+/* torch has raised. Tells `helper`, and lets the exception go on. */
+static void report_error(Writer *writer, Hook *hook, const char *helper, const Ticket *ticket)
+{
+    if (writer != active_writer)
+        return;
+    PyObject *error = take_error();
+    PyObject *result = PyObject_CallMethod(hook->helpers, helper, "NKO", ticket_as_tuple(ticket),
+                                           (unsigned long long)ticket->record.nbytes, error);
+    if (result) {
+        Py_DECREF(result);
+        raise_again(error);
+    } else { /* from a signal handler, which would have replaced it a moment later anyway */
+        PyObject *later = take_error();
+        if (later == error)
+            Py_DECREF(error);
+        else
+            PyException_SetContext(later, error);
+        raise_again(later);
+    }
+}
+
+/* Leaves the whole call to the Python stamp. An exception so far goes on only if it is the program's own. */
+static PyObject *in_python(Hook *hook, PyObject *const *args, size_t nargsf, PyObject *keywords)
+{
+    if (active_writer && !PyErr_Occurred()) {
+        Writer *writer = (Writer *)Py_NewRef(active_writer);
+        file_latest(writer);
+        Py_DECREF(writer);
+    }
+    if (PyErr_Occurred()) {
+        PyObject *result = PyObject_CallMethod(hook->helpers, "raise_if_programs_own", "(N)", take_error());
+        if (!result)
+            return NULL;
+        Py_DECREF(result);
+    }
+    return PyObject_Vectorcall(hook->in_python, args, nargsf, keywords);
+}
+
+/* pybind looks at the calling frame to tell an override from a call of the base method. So an instance of a
+ * subclass written in Python, which has another destructor, needs the Python stamp's frame. */
+static bool is_plain_instance(Hook *hook, PyObject *object)
+{
+    return PyObject_TypeCheck(object, hook->owner) && Py_TYPE(object)->tp_dealloc == hook->owner->tp_dealloc;
+}
+
+static Outcome find_call_slot(Writer *writer, Hook *hook, Py_ssize_t *slot)
+{
+    static _Thread_local struct {
+        uint64_t generation;
+        Py_ssize_t slot;
+    } known;
+    if (writer == active_writer && known.generation == generation) {
+        *slot = known.slot;
+        return DONE;
+    }
+    uint64_t asked_in = generation;
+    PyObject *at = PyObject_CallMethod(hook->helpers, "call_slot", NULL);
+    if (!at)
+        return FAILED;
+    Outcome outcome = DECLINED;
+    if (at != Py_None && writer == active_writer)
+        outcome = (*slot = read_index(writer, at, RECORD_WORDS)) < 0 ? FAILED : DONE;
+    Py_DECREF(at);
+    if (outcome == DONE) {
+        known.generation = asked_in;
+        known.slot = *slot;
+    }
+    return outcome;
+}
+
+static bool enter_call(Writer *writer, Hook *hook, PyObject *const *args, Py_ssize_t count, Py_ssize_t slot,
+                       Ticket *ticket)
+{
+    Description found = {.peer = NO_PEER};
+    long site;
+    bool entered = false;
+    if (describe(hook, args, count, &found) == DONE && (site = find_site(0)) >= 0) {
+        ShapeKey key = {hook->method, args[0], found.dtype, slot, site, found.peer, found.tag, hook->flags};
+        if (find_shape(writer, hook, &key, found.tensor, &ticket->shape) == DONE) {
+            entered = enter(writer, ticket, found.nbytes) == 0;
+            if (!entered)
+                Py_DECREF(ticket->shape.object);
+        }
+    }
+    Py_XDECREF(found.tensor);
+    Py_XDECREF(found.dtype);
+    return entered;
+}
+
+PyObject *call_post(PyObject *self, PyObject *const *args, size_t nargsf, PyObject *keywords)
+{
+    Hook *hook = (Hook *)self;
+    Py_ssize_t count = PyVectorcall_NARGS(nargsf), slot;
+    if (!active_writer || !count || !is_plain_instance(hook, args[0]))
+        return in_python(hook, args, nargsf, keywords);
+    Writer *writer = (Writer *)Py_NewRef(active_writer);
+    Ticket ticket;
+    if (find_call_slot(writer, hook, &slot) != DONE || !enter_call(writer, hook, args, count, slot, &ticket)) {
+        Py_DECREF(writer);
+        return in_python(hook, args, nargsf, keywords);
+    }
+    bool may_block = ticket.shape.on_device || ticket.record.seq == 1;
+    if (may_block)
+        show(writer, slot, &ticket);
+    PyObject *work = PyObject_Vectorcall(hook->original, args, nargsf, keywords);
+    if (may_block)
+        close_slot(writer, slot);
+    if (!work)
+        report_error(writer, hook, "post_raised", &ticket);
+    else if (work == Py_None)
+        finish(writer, &ticket);
+    else if (keep_ticket(writer, work, &ticket) < 0)
+        PyErr_Clear(); /* out of memory: the op is posted, so the program must get its work */
+    Py_DECREF(ticket.shape.object);
+    Py_DECREF(writer);
+    return work;
+}
+
+PyObject *call_wait(PyObject *self, PyObject *const *args, size_t nargsf, PyObject *keywords)
+{
+    Hook *hook = (Hook *)self;
+    if (!active_writer || PyVectorcall_NARGS(nargsf) != 1 || keywords || !is_plain_instance(hook, args[0]))
+        return in_python(hook, args, nargsf, keywords);
+    Writer *writer = (Writer *)Py_NewRef(active_writer);
+    bool where_posted = PyEval_GetGlobals() == hook->c10d_globals;
+    long site = where_posted ? 0 : find_site(0);
+    Py_ssize_t slot;
+    Ticket ticket;
+    if (site < 0 || find_call_slot(writer, hook, &slot) != DONE || take_ticket(writer, args[0], &ticket) != DONE) {
+        Py_DECREF(writer);
+        return in_python(hook, args, nargsf, keywords);
+    }
+    if (where_posted)
+        show(writer, slot, &ticket);
+    else
+        await_later(writer, slot, &ticket, site);
+    PyObject *result = PyObject_Vectorcall(hook->original, args, nargsf, NULL);
+    close_slot(writer, slot);
+    if (result)
+        finish(writer, &ticket);
+    else
+        report_error(writer, hook, "wait_raised", &ticket);
+    if (result && ticket.shape.any_source && writer == active_writer) {
+        PyObject *done = PyObject_CallMethod(hook->helpers, "credit_source", "NO", ticket_as_tuple(&ticket), args[0]);
+        if (!done)
+            Py_CLEAR(result);
+        Py_XDECREF(done);
+    }
+    Py_DECREF(ticket.shape.object);
+    Py_DECREF(writer);
+    return result;
+}

@@ -1,0 +1,165 @@
+/* The Writer type: one ring's memory, and the parts of its Tables that both stamps use. */
+#include "stamp.h"
+
+Writer *active_writer;
+uint64_t generation = 1;
+
+static int get_memory(PyObject *object, Py_ssize_t words, Py_buffer *memory)
+{
+    if (PyObject_GetBuffer(object, memory, PyBUF_WRITABLE) < 0)
+        return -1;
+    if (memory->len / 8 >= words && (uintptr_t)memory->buf % 8 == 0)
+        return 0;
+    PyBuffer_Release(memory);
+    PyErr_SetString(PyExc_ValueError, "the memory is too small for the ring, or not aligned");
+    return -1;
+}
+
+static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    PyObject *memory, *next_record, *posted, *feeds, *status, *end_quarter;
+    int history_at, history;
+    if (!PyArg_ParseTuple(args, "OiiOO!O!O!O", &memory, &history_at, &history, &next_record, &PyDict_Type, &posted,
+                          &PyDict_Type, &feeds, &PyDict_Type, &status, &end_quarter))
+        return NULL;
+    if (history_at <= HEAD || history < 4)
+        return PyErr_Format(PyExc_ValueError, "no history of %d records at %d", history, history_at);
+    Writer *self = (Writer *)type->tp_alloc(type, 0);
+    if (!self)
+        return NULL;
+    if (get_memory(memory, history_at + (Py_ssize_t)history * RECORD_WORDS, &self->memory) < 0) {
+        Py_DECREF(self);
+        return NULL;
+    }
+    self->history_at = history_at;
+    self->history = history;
+    self->next_record = Py_NewRef(next_record);
+    self->posted = Py_NewRef(posted);
+    self->feeds = Py_NewRef(feeds);
+    self->status = Py_NewRef(status);
+    self->end_quarter = Py_NewRef(end_quarter);
+    generation++;
+    Py_XSETREF(active_writer, (Writer *)Py_NewRef(self));
+    return (PyObject *)self;
+}
+
+static void drop_shapes(Writer *self)
+{
+    for (CachedShape *entry = self->shapes; entry < self->shapes + SHAPES_CACHED; entry++) {
+        if (entry->shape.object) {
+            CachedShape old = *entry;
+            *entry = (CachedShape){0};
+            Py_DECREF(old.shape.object);
+            Py_DECREF(old.key.method);
+            Py_XDECREF(old.key.dtype);
+        }
+    }
+}
+
+static void writer_dealloc(Writer *self)
+{
+    drop_shapes(self);
+    Py_XDECREF(self->latest.shape.object);
+    Py_XDECREF(self->next_record);
+    Py_XDECREF(self->posted);
+    Py_XDECREF(self->feeds);
+    Py_XDECREF(self->status);
+    Py_XDECREF(self->end_quarter);
+    PyBuffer_Release(&self->memory);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *writer_forget(Writer *self, PyObject *Py_UNUSED(nothing))
+{
+    generation++;
+    drop_shapes(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *writer_detach(Writer *self, PyObject *elsewhere)
+{
+    Py_buffer old = self->memory, fresh;
+    if (get_memory(elsewhere, old.len / 8, &fresh) < 0)
+        return NULL;
+    self->memory = fresh;
+    if (active_writer == self)
+        Py_CLEAR(active_writer);
+    Py_CLEAR(self->end_quarter); /* it leads back to this writer, in a cycle that the collector can't see */
+    PyBuffer_Release(&old);
+    Py_RETURN_NONE;
+}
+
+static PyObject *writer_file_latest(Writer *self, PyObject *Py_UNUSED(nothing))
+{
+    return file_latest(self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* _stamp.pyi says what each does. */
+static PyMethodDef writer_methods[] = {
+    {"forget", (PyCFunction)writer_forget, METH_NOARGS, NULL},
+    {"detach", (PyCFunction)writer_detach, METH_O, NULL},
+    {"file_latest", (PyCFunction)writer_file_latest, METH_NOARGS, NULL},
+    {0},
+};
+
+PyTypeObject WriterType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "wedgewatch.recorder._stamp.Writer",
+    .tp_basicsize = sizeof(Writer),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = writer_new,
+    .tp_dealloc = (destructor)writer_dealloc,
+    .tp_methods = writer_methods,
+};
+
+/* Reads (lane, slot, ...). The lane's writer, which may be a detached one, or NULL with an exception. */
+static Writer *read_lane_and_slot(PyObject *const *args, Py_ssize_t count, Py_ssize_t expected, Py_ssize_t *slot)
+{
+    if (count != expected)
+        return (Writer *)PyErr_Format(PyExc_TypeError, "expected %zd arguments", expected);
+    PyObject *writer = PyObject_GetAttr(args[0], names.writer);
+    PyObject *at = writer ? PyObject_GetAttr(args[1], names.at) : NULL;
+    if (at && !Py_IS_TYPE(writer, &WriterType))
+        PyErr_SetString(PyExc_TypeError, "the lane has no writer");
+    else if (at)
+        *slot = read_index((Writer *)writer, at, RECORD_WORDS);
+    Py_XDECREF(at);
+    if (PyErr_Occurred())
+        Py_CLEAR(writer);
+    return (Writer *)writer;
+}
+
+PyObject *begin_block(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    Py_ssize_t slot = 0;
+    Writer *writer = read_lane_and_slot(args, count, 4, &slot);
+    if (!writer)
+        return NULL;
+    Ticket ticket;
+    PyObject *tuple = NULL;
+    size_t nbytes = PyLong_AsSize_t(args[3]);
+    if (!PyErr_Occurred() && read_shape(writer, args[2], &ticket.shape) == 0) {
+        if (enter(writer, &ticket, nbytes) == 0 && (tuple = ticket_as_tuple(&ticket)))
+            show(writer, slot, &ticket);
+        Py_DECREF(ticket.shape.object);
+    }
+    Py_DECREF(writer);
+    return tuple;
+}
+
+PyObject *end_block(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    Py_ssize_t slot = 0;
+    Writer *writer = read_lane_and_slot(args, count, 3, &slot);
+    if (!writer)
+        return NULL;
+    Ticket ticket;
+    int status = read_ticket(writer, args[2], &ticket);
+    if (status == 0) {
+        close_slot(writer, slot);
+        finish(writer, &ticket);
+        Py_DECREF(ticket.shape.object);
+    }
+    Py_DECREF(writer);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}

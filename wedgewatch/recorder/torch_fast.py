@@ -1,0 +1,62 @@
+"""Puts the stamp in C in front of torch_calls' wrappers, and does for it all that is rare."""
+
+import sys
+from typing import Any
+
+from wedgewatch.recorder import extension, state, torch_calls
+from wedgewatch.recorder.patches import Function
+from wedgewatch.recorder.stamp import Ticket
+from wedgewatch.recorder.tables import Lane, Shape
+from wedgewatch.recorder.torch_ops import NO_TENSOR, Method
+
+
+def post(in_python: Function, original: Function, owner: type, method: Method) -> Function:
+    if not extension.IN_USE:
+        return in_python
+    reading = (method.tensors_at, method.peer_at, method.tag_at, method.flags)
+    return extension.c.hook_post(in_python, original, owner, sys.modules[__name__], method, *reading)
+
+
+def wait(in_python: Function, original: Function, owner: type) -> Function:
+    if not extension.IN_USE:
+        return in_python
+    return extension.c.hook_wait(in_python, original, owner, sys.modules[__name__], torch_calls.c10d_globals)
+
+
+# The C code calls the rest by name. None makes it leave the call to the Python stamp.
+
+
+def _lane() -> Lane | None:
+    return state.per_thread.lane or torch_calls.new_lane()
+
+
+def call_slot() -> int | None:
+    lane = _lane()
+    return None if lane is None else lane.call_slot.at
+
+
+def shape(
+    method: Method, group: Any, tensor: Any, site: int, peer: int, tag: int, flags: int
+) -> Shape | None:
+    lane, tensor = _lane(), NO_TENSOR if tensor is None else tensor
+    return None if lane is None else torch_calls.shape_of(lane, method, group, tensor, site, peer, tag, flags)
+
+
+def raise_if_programs_own(error: BaseException) -> None:
+    if not isinstance(error, Exception) or state.from_signal_handler(error):
+        raise error
+
+
+def post_raised(ticket: Ticket, nbytes: int, error: BaseException) -> None:
+    if lane := _lane():
+        torch_calls.post_raised(lane, ticket, nbytes, error)
+
+
+def wait_raised(ticket: Ticket, _nbytes: int, error: BaseException) -> None:
+    if lane := _lane():
+        torch_calls.wait_raised(lane, ticket, error)
+
+
+def credit_source(ticket: Ticket, work: Any) -> None:
+    if lane := _lane():
+        torch_calls.credit_source(lane, ticket, work)
