@@ -1,13 +1,11 @@
-"""The wrappers around a ProcessGroup's methods and around the later `wait()`."""
+"""The wrappers around a ProcessGroup's methods."""
 
 import zlib
-from datetime import timedelta
 from sys import _getframe
 from typing import Any
 
 from wedgewatch.recorder import layout, names, stamp, state, torch_device
-from wedgewatch.recorder.calls import Block
-from wedgewatch.recorder.layout import COLLECTIVE, DEVICE, NO_PEER, TAG_BUCKETS, TIMEOUT_BIT, UNEVEN
+from wedgewatch.recorder.layout import COLLECTIVE, DEVICE, NO_PEER, TAG_BUCKETS, UNEVEN
 from wedgewatch.recorder.names import caller_site
 from wedgewatch.recorder.patches import Function
 from wedgewatch.recorder.stamp import Ticket
@@ -125,80 +123,6 @@ def post_raised(lane: Lane, ticket: Ticket, nbytes: int, error: BaseException) -
     if isinstance(error, Exception) and not state.from_signal_handler(error):
         stamp.reject(lane.ring, ticket, nbytes)
         state.wake_watchdog.set()
-
-
-def stamped_wait(original: Function) -> Function:
-    def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        lane = None if state.tracing() else state.per_thread.lane or new_lane()
-        if lane is None:
-            return original(work, *args, **kwargs)
-        ticket = lane.posted.pop(id(work), None)
-        if ticket is None:  # posted from C++, or as part of a batch
-            with Block("wait", layout.SYNC):
-                return original(work, *args, **kwargs)
-        ring, slot = lane.ring, lane.call_slot
-        try:
-            if args or kwargs:
-                stamp.await_(ring, slot, ticket, caller_site(2) | _timeout_bit(*args, *kwargs.values()))
-                result = original(work, *args, **kwargs)
-            else:
-                if _getframe(1).f_globals is c10d_globals:
-                    stamp.show(ring, slot, ticket)
-                else:
-                    stamp.await_(ring, slot, ticket, caller_site(2))
-                result = original(work)
-        except BaseException as error:
-            wait_raised(lane, ticket, error)
-            raise
-        finally:
-            ring.words[slot.since] = 0
-        if stamp.finish(ring, ticket).any_source:
-            credit_source(lane, ticket, work)
-        return result
-
-    return wait
-
-
-def _timeout_bit(timeout: object, *_: object) -> int:
-    """A timeout of zero means none. torch refuses other types, whose truth may not even be defined."""
-    return TIMEOUT_BIT if isinstance(timeout, (timedelta, float)) and timeout else 0
-
-
-def wait_raised(lane: Lane, ticket: Ticket, error: BaseException) -> None:
-    # A signal's handler runs once the wait has returned, so its exception is no failure of the op.
-    if isinstance(error, Exception) and state.from_signal_handler(error):
-        stamp.finish(lane.ring, ticket)
-    else:
-        stamp.fail(lane.ring, ticket)
-        state.wake_watchdog.set()
-
-
-def credit_source(lane: Lane, ticket: Ticket, work: Any) -> None:
-    """Counts a finished any-source receive on the channel of the rank that sent it."""
-    with state.guarded(PART):
-        groups, wildcard = groups_of(lane.tables), ticket[4][0]
-        words = lane.ring.words
-        for known in list(groups.live.values()):
-            if known.serial == wildcard.group:
-                bucket = words[wildcard.at + layout.CHANNEL_TAG]
-                stamp.count(lane.ring, groups.channel(known, layout.RECV, work._source_rank(), bucket), 1, 1)
-                known.native_offset -= 1  # it now counts on two channels, but torch counted it once
-
-
-def stamped_is_completed(original: Function) -> Function:
-    def is_completed(work: Any, /) -> Any:
-        completed = original(work)
-        lane = None if state.tracing() else state.per_thread.lane
-        ticket = lane.ticket_of(work) if lane else None
-        if lane is not None and ticket is not None:
-            if completed:
-                lane.ring.words[lane.poll_slot.since] = 0
-                stamp.mark_ended(lane.ring, ticket)
-            else:
-                stamp.poll(lane, ticket, caller_site(2) | TIMEOUT_BIT)
-        return completed
-
-    return is_completed
 
 
 def stamped_monitored_barrier(original: Function) -> Function:

@@ -1,9 +1,9 @@
-"""Puts the stamp in C in front of torch_calls' wrappers, and does for it all that is rare."""
+"""Puts the stamp in C in front of the Python wrappers, and does for it all that is rare."""
 
 import sys
 from typing import Any
 
-from wedgewatch.recorder import extension, state, torch_calls
+from wedgewatch.recorder import extension, state, torch_calls, torch_waits
 from wedgewatch.recorder.patches import Function
 from wedgewatch.recorder.stamp import Ticket
 from wedgewatch.recorder.tables import Lane, Shape
@@ -43,7 +43,7 @@ def shape(
 
 
 def raise_if_programs_own(error: BaseException) -> None:
-    if not isinstance(error, Exception) or state.from_signal_handler(error):
+    if not isinstance(error, Exception) or (error.__traceback__ and state.from_signal_handler(error)):
         raise error
 
 
@@ -54,9 +54,9 @@ def post_raised(ticket: Ticket, nbytes: int, error: BaseException) -> None:
 
 def wait_raised(ticket: Ticket, _nbytes: int, error: BaseException) -> None:
     if lane := _lane():
-        torch_calls.wait_raised(lane, ticket, error)
+        torch_waits.wait_raised(lane, ticket, error)
 
 
 def credit_source(ticket: Ticket, work: Any) -> None:
     if lane := _lane():
-        torch_calls.credit_source(lane, ticket, work)
+        torch_waits.credit_source(lane, ticket, work)

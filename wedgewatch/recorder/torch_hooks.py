@@ -16,6 +16,7 @@ from wedgewatch.recorder import (
     torch_device,
     torch_fast,
     torch_setup,
+    torch_waits,
 )
 from wedgewatch.recorder.patches import Function
 from wedgewatch.recorder.tables import Tables
@@ -60,11 +61,11 @@ def hook_classes(groups: Iterable[type], works: Iterable[type], c10d_globals: di
         if "wait" in vars(owner):
             patches.wrap(owner, "wait", functools.partial(_wait, owner))
         if "is_completed" in vars(owner):
-            patches.wrap(owner, "is_completed", torch_calls.stamped_is_completed)
+            patches.wrap(owner, "is_completed", torch_waits.stamped_is_completed)
 
 
 def _wait(owner: type, original: Function) -> Function:
-    return torch_fast.wait(torch_calls.stamped_wait(original), original, owner)
+    return torch_fast.wait(torch_waits.stamped_wait(original), original, owner)
 
 
 def _post(owner: type, attribute: str, original: Function) -> Function:
@@ -109,7 +110,8 @@ def _hide_from_dynamo(_: Any) -> None:
 
 def _entry_points() -> list[CodeType]:
     """The code of every function in the modules that a program or the C code calls into, nested ones too."""
-    modules = (sys.modules["wedgewatch"], calls, names, torch_calls, torch_device, torch_fast, torch_setup)
+    hooks = (torch_calls, torch_device, torch_fast, torch_setup, torch_waits)
+    modules = (sys.modules["wedgewatch"], calls, names, *hooks)
     owners = [*modules, calls.Block, calls.Grace]
     found = [getattr(value, "__code__", None) for owner in owners for value in vars(owner).values()]
     codes = [code for code in found if code and code.co_filename in {module.__file__ for module in modules}]

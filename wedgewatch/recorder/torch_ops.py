@@ -28,7 +28,7 @@ def describe(method: Method, args: tuple[Any, ...], keywords: dict[str, Any]) ->
         tensor, nbytes = _measure(args[tensors_at - 1] if tensors_at <= len(args) else _tensors_in(keywords))
     if peer_at:
         whom = args[peer_at - 1] if peer_at <= len(args) else _peer_in(keywords)
-        peer = int(getattr(whom, "rootRank", whom))
+        peer = whom if type(whom) is int else int(getattr(whom, "rootRank", whom))
     if tag_at:
         tag = int(args[tag_at - 1] if tag_at <= len(args) else keywords["tag"])
     return tensor, nbytes, peer, tag
@@ -44,13 +44,13 @@ def _peer_in(keywords: dict[str, Any]) -> Any:
 
 def _measure(tensors: Any) -> tuple[Any, int]:
     """The first tensor and the bytes of all, in a tensor or in nested lists of them."""
+    if type(tensors) is list and len(tensors) == 1:
+        tensors = tensors[0]
     if not isinstance(tensors, (list, tuple)):
         nbytes = int(tensors.nbytes)
         if not 0 <= nbytes < 1 << 60:
             raise ValueError("not a tensor")
         return tensors, nbytes
-    if len(tensors) == 1:
-        return _measure(tensors[0])
     parts = [_measure(part) for part in tensors]
     return (parts[0][0] if parts else NO_TENSOR), sum(nbytes for _, nbytes in parts)
 

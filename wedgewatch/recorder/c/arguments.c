@@ -72,8 +72,8 @@ Outcome describe(const Hook *hook, PyObject *const *args, Py_ssize_t count, Desc
 static Outcome look_up(Writer *writer, const Hook *hook, const ShapeKey *key, PyObject *tensor, Shape *shape)
 {
     uint64_t hash = (uintptr_t)key->method + 3 * (uintptr_t)key->group + 5 * (uintptr_t)key->dtype +
-                    key->call_slot + (key->site << 8) + 1009 * (uint64_t)key->peer + 7919 * (uint64_t)key->tag +
-                    key->flags;
+                    key->call_slot + (key->site << 8) + 1009 * (uint64_t)key->peer +
+                    7919 * (uint64_t)key->tag + key->flags;
     CachedShape *entry = &writer->shapes[scatter(hash, SHAPES_CACHED)];
     if (memcmp(&entry->key, key, sizeof *key) == 0) {
         *shape = entry->shape;
@@ -81,8 +81,9 @@ static Outcome look_up(Writer *writer, const Hook *hook, const ShapeKey *key, Py
         return DONE;
     }
     uint64_t asked_in = generation;
-    PyObject *object = PyObject_CallMethod(hook->helpers, "shape", "OOOllll", key->method, key->group,
-                                           tensor ? tensor : Py_None, key->site, key->peer, key->tag, key->flags);
+    PyObject *object =
+        PyObject_CallMethod(hook->helpers, "shape", "OOOllll", key->method, key->group,
+                            tensor ? tensor : Py_None, key->site, key->peer, key->tag, key->flags);
     if (!object)
         return FAILED;
     Outcome outcome = DECLINED;

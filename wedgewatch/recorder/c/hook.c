@@ -1,4 +1,4 @@
-/* The Hook type, which is called and bound like a function, and the hooks for `progress` and `set_pending`. */
+/* The Hook type, which stands in for a function, and the hooks for `progress` and `set_pending`. */
 #include "stamp.h"
 
 Hook *new_hook(vectorcallfunc call, PyObject *in_python)
@@ -47,7 +47,7 @@ static PyGetSetDef hook_attributes[] = {
 };
 
 PyTypeObject HookType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "wedgewatch.recorder._stamp.Hook",
     .tp_basicsize = sizeof(Hook),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
@@ -69,7 +69,8 @@ static Py_ssize_t find_feed(PyObject *const *args, Py_ssize_t count, int64_t *n)
     if (replica == Py_None)
         replica = PyDict_GetItem(active_writer->status, names.replica);
     /* The keys are plain strings too, so these look-ups run no Python code. */
-    PyObject *at = replica && PyUnicode_CheckExact(replica) ? PyDict_GetItem(active_writer->feeds, replica) : NULL;
+    PyObject *at =
+        replica && PyUnicode_CheckExact(replica) ? PyDict_GetItem(active_writer->feeds, replica) : NULL;
     Py_ssize_t feed = at ? read_index(active_writer, at, FEED_WORDS) : -1;
     if (feed < 0)
         PyErr_Clear();

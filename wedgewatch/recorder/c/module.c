@@ -36,7 +36,8 @@ static PyObject *hook_post(PyObject *Py_UNUSED(module), PyObject *args)
 static PyObject *hook_wait(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *in_python, *original, *owner, *helpers, *c10d_globals;
-    if (!PyArg_ParseTuple(args, "OOO!OO", &in_python, &original, &PyType_Type, &owner, &helpers, &c10d_globals))
+    if (!PyArg_ParseTuple(args, "OOO!OO", &in_python, &original, &PyType_Type, &owner, &helpers,
+                          &c10d_globals))
         return NULL;
     Hook *hook = new_torch_hook(call_wait, in_python, original, owner, helpers);
     if (hook)

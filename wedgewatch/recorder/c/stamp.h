@@ -126,7 +126,8 @@ typedef struct {
     vectorcallfunc call;
     PyObject *dict;
     PyObject *in_python; /* the Python stamp's version of this hook */
-    /* The rest is for torch's methods. `helpers` is the module torch_fast, and `method` a torch_ops.Method. */
+    /* The rest is for torch's methods. `helpers` is the module torch_fast, and `method` a torch_ops.Method.
+     */
     PyObject *original, *helpers, *method, *c10d_globals;
     PyTypeObject *owner;
     int tensors_at, peer_at, tag_at, flags;

@@ -70,7 +70,8 @@ PyObject *ticket_as_tuple(const Ticket *ticket)
 {
     const Record *record = &ticket->record;
     return Py_BuildValue("Kny#KO", (unsigned long long)record->number, ticket->at, (const char *)record,
-                         (Py_ssize_t)sizeof *record, (unsigned long long)record->posted, ticket->shape.object);
+                         (Py_ssize_t)sizeof *record, (unsigned long long)record->posted,
+                         ticket->shape.object);
 }
 
 /* Moves the latest ticket into `posted`, where the Python stamp looks for it. */

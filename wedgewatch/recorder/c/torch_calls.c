@@ -1,4 +1,4 @@
-/* The hooks on a ProcessGroup's methods and on the later `wait()`. Their twins are in torch_calls.py. */
+/* The hooks on a group's methods and on the later `wait()`. Twins of torch_calls.py and torch_waits.py. */
 #include "stamp.h"
 
 /* Takes the exception that is being raised, as an object that has its traceback. */
@@ -116,7 +116,8 @@ PyObject *call_post(PyObject *self, PyObject *const *args, size_t nargsf, PyObje
         return in_python(hook, args, nargsf, keywords);
     Writer *writer = (Writer *)Py_NewRef(active_writer);
     Ticket ticket;
-    if (find_call_slot(writer, hook, &slot) != DONE || !enter_call(writer, hook, args, count, slot, &ticket)) {
+    if (find_call_slot(writer, hook, &slot) != DONE ||
+        !enter_call(writer, hook, args, count, slot, &ticket)) {
         Py_DECREF(writer);
         return in_python(hook, args, nargsf, keywords);
     }
@@ -147,7 +148,8 @@ PyObject *call_wait(PyObject *self, PyObject *const *args, size_t nargsf, PyObje
     long site = where_posted ? 0 : find_site(0);
     Py_ssize_t slot;
     Ticket ticket;
-    if (site < 0 || find_call_slot(writer, hook, &slot) != DONE || take_ticket(writer, args[0], &ticket) != DONE) {
+    if (site < 0 || find_call_slot(writer, hook, &slot) != DONE ||
+        take_ticket(writer, args[0], &ticket) != DONE) {
         Py_DECREF(writer);
         return in_python(hook, args, nargsf, keywords);
     }
@@ -162,7 +164,8 @@ PyObject *call_wait(PyObject *self, PyObject *const *args, size_t nargsf, PyObje
     else
         report_error(writer, hook, "wait_raised", &ticket);
     if (result && ticket.shape.any_source && writer == active_writer) {
-        PyObject *done = PyObject_CallMethod(hook->helpers, "credit_source", "NO", ticket_as_tuple(&ticket), args[0]);
+        PyObject *done =
+            PyObject_CallMethod(hook->helpers, "credit_source", "NO", ticket_as_tuple(&ticket), args[0]);
         if (!done)
             Py_CLEAR(result);
         Py_XDECREF(done);

@@ -19,8 +19,8 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 {
     PyObject *memory, *next_record, *posted, *feeds, *status, *end_quarter;
     int history_at, history;
-    if (!PyArg_ParseTuple(args, "OiiOO!O!O!O", &memory, &history_at, &history, &next_record, &PyDict_Type, &posted,
-                          &PyDict_Type, &feeds, &PyDict_Type, &status, &end_quarter))
+    if (!PyArg_ParseTuple(args, "OiiOO!O!O!O", &memory, &history_at, &history, &next_record, &PyDict_Type,
+                          &posted, &PyDict_Type, &feeds, &PyDict_Type, &status, &end_quarter))
         return NULL;
     if (history_at <= HEAD || history < 4)
         return PyErr_Format(PyExc_ValueError, "no history of %d records at %d", history, history_at);
@@ -103,7 +103,7 @@ static PyMethodDef writer_methods[] = {
 };
 
 PyTypeObject WriterType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "wedgewatch.recorder._stamp.Writer",
     .tp_basicsize = sizeof(Writer),
     .tp_flags = Py_TPFLAGS_DEFAULT,
@@ -113,7 +113,8 @@ PyTypeObject WriterType = {
 };
 
 /* Reads (lane, slot, ...). The lane's writer, which may be a detached one, or NULL with an exception. */
-static Writer *read_lane_and_slot(PyObject *const *args, Py_ssize_t count, Py_ssize_t expected, Py_ssize_t *slot)
+static Writer *read_lane_and_slot(PyObject *const *args, Py_ssize_t count, Py_ssize_t expected,
+                                  Py_ssize_t *slot)
 {
     if (count != expected)
         return (Writer *)PyErr_Format(PyExc_TypeError, "expected %zd arguments", expected);
