@@ -1,5 +1,6 @@
 """`stop` on real processes. Jobs that mostly wait run side by side within one test, to save time."""
 
+import copy
 import signal
 import time
 
@@ -10,6 +11,7 @@ from plain_ranks import CYCLE, is_alive, news, plain, receiver, under_run
 
 import wedgewatch
 from wedgewatch.collectors.run_folder import RunFolder
+from wedgewatch.evidence.gpu import Gpu, GpuSample
 from wedgewatch.evidence.verdict import Verdict
 from wedgewatch.recorder.settings import Settings
 from wedgewatch.watchdog import stop, stop_rules
@@ -103,7 +105,7 @@ def test_install_ends_stopped_and_gil_holding_ranks_and_spares_their_parents(lau
         assert "cleared" not in job.log
 
 
-def test_a_death_gives_75_whether_or_not_the_others_go_by_themselves(launch):
+def test_run_exits_75_however_the_wedged_job_comes_to_its_end(launch):
     body = """
         ww.set_pending(1)
         if rank == 1:
@@ -113,10 +115,19 @@ def test_a_death_gives_75_whether_or_not_the_others_go_by_themselves(launch):
     """
     lingers, ends = (launch(plain(body), ranks=0, launcher=under_run("--action", "stop")) for _ in range(2))
     unwedged = launch("raise SystemExit(3)", ranks=0, launcher=under_run("--action", "stop"))
+    hidden = launch(  # its command has no ring and no variables, and there is no room for a specimen
+        plain(CYCLE),
+        ranks=0,
+        launcher=[*under_run("--action", "stop"), "sh", "-c", '"$@" & exec env -i sleep 600', "shell"],
+        specimen_dir="/proc/none",
+        kill_after=0.1,
+    )
     ends.await_log("ALARM")
     ends.flag("give-up")
     assert (lingers.wait(), ends.wait(), unwedged.wait()) == (75, 75, 3), lingers.log + ends.log
     assert "the death is proven" in lingers.log
+    assert hidden.wait() == 75 and "no specimen could be written" in hidden.log, hidden.log
+    assert len(list(hidden.run_dir.glob("*.ring"))) == 2
 
 
 def test_a_stop_finishes_though_the_job_freezes_and_its_log_is_a_full_pipe(launch):
@@ -218,6 +229,18 @@ def test_one_look_decides_with_no_watcher_and_only_the_owners_own_processes_are_
 
     decision = stop_rules.judge(live, stop_after=0.1)
     assert decision.stop and decision.evidence.processes[0].dumps, decision.reason
+    # There is no GPU, so its samples are constructed: real compute, under a rank that holds the GIL.
+    working = copy.deepcopy(decision.evidence)
+    culprit = next(each for each in working.processes if each.id in decision.verdict.culprit_ids)
+    culprit.gpu_uuids, culprit.recording.heartbeat = ["GPU-1"], culprit.recording.seen_at - 9
+    working.gpus = [Gpu("GPU-1", culprit.host, samples=[GpuSample(100, 40, 631, 700)] * 3)]
+    spared = stop_rules.confirm(stop_rules.Glance(live, None, 0.1), working)
+    assert (spared.stop, spared.verdict.cause, spared.reason) == (
+        False,
+        "gil",
+        "it may pass by itself (computing)",
+    )
+
     said = []
     assert stop.carry_out(live, decision, Settings(specimen_dir=tmp_path / "kept"), say=said.append)
     assert not is_alive(job.pid(0)) and said[-1].startswith("stopped job")

@@ -1,7 +1,6 @@
 """Ends a wedged job: the evidence first, then the diagnosis, then SIGTERM, then SIGKILL."""
 
 import contextlib
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -28,8 +27,13 @@ _MOST_PIDS = 16
 
 
 def is_stopping(job: LiveJob) -> bool:
-    """It stays true once the stop is over."""
-    return any(os.path.lexists(ring.path.with_suffix(_MARK)) for ring in job.rings)
+    """It stays true once the stop is over, unless a restart has joined the old rings under their name."""
+    born = max(ring.status.started_at + (ring.status.wall_offset or 0.0) for ring in job.rings)
+    for ring in job.rings:
+        with contextlib.suppress(OSError):
+            if ring.path.with_suffix(_MARK).lstat().st_mtime >= born:
+                return True
+    return False
 
 
 def launcher_mark(run_dir: Path, launcher: str) -> Path:
