@@ -23,6 +23,27 @@ LEAVES_AN_ORPHAN = """
 """
 
 
+# Every rank takes the GIL for good at the alarm, and its standard error is a full pipe.
+FREEZES = plain(
+    """
+            import ctypes
+            ww.install(on_alarm=lambda _: ctypes.PyDLL(None).sleep(600))  # no watcher runs after this
+            ww.set_pending(1)
+            with ww.waiting("pipe", on=[1 - rank]):
+                forever()
+            """,
+    """
+            _, full = os.pipe()
+            os.set_blocking(full, False)
+            os.write(full, bytes(1 << 20))
+            os.set_blocking(full, True)
+            os.dup2(full, 2)
+            logging.basicConfig(stream=sys.stdout)
+            run_ranks()
+            """,
+)
+
+
 def test_run_stops_a_proven_cycle_at_once_and_exits_75(launch):
     with receiver() as hook:
         job = launch(
@@ -91,6 +112,7 @@ def test_install_ends_stopped_and_gil_holding_ranks_and_spares_their_parents(lau
         )
         for cause, fault in faults.items()
     }
+    frozen = launch(FREEZES, ranks=0, action="stop", stall_after=1, stop_after=2)
     for cause, job in jobs.items():
         job.await_log("stopped job")
         job.await_flag("runner-lives")
@@ -103,6 +125,8 @@ def test_install_ends_stopped_and_gil_holding_ranks_and_spares_their_parents(lau
         assert wedgewatch.triage(specimen / "at-stop").culprits == [1]
         job.poll(lambda job=job: len(list(job.run_dir.glob("*.ring"))) == 1, "the ranks' rings to go")
         assert "cleared" not in job.log
+    assert frozen.wait() == 0 and not is_alive(frozen.pid(0)) and not is_alive(frozen.pid(1))
+    assert "STOPPING" in (frozen.specimens()[0] / "stop.log").read_text()
 
 
 def test_run_exits_75_however_the_wedged_job_comes_to_its_end(launch):
@@ -128,35 +152,6 @@ def test_run_exits_75_however_the_wedged_job_comes_to_its_end(launch):
     assert "the death is proven" in lingers.log
     assert hidden.wait() == 75 and "no specimen could be written" in hidden.log, hidden.log
     assert len(list(hidden.run_dir.glob("*.ring"))) == 2
-
-
-def test_a_stop_finishes_though_the_job_freezes_and_its_log_is_a_full_pipe(launch):
-    job = launch(
-        plain(
-            """
-            import ctypes
-            ww.install(on_alarm=lambda _: ctypes.PyDLL(None).sleep(600))  # no watcher runs after this
-            ww.set_pending(1)
-            with ww.waiting("pipe", on=[1 - rank]):
-                forever()
-            """,
-            """
-            _, full = os.pipe()
-            os.set_blocking(full, False)
-            os.write(full, bytes(1 << 20))
-            os.set_blocking(full, True)
-            os.dup2(full, 2)
-            logging.basicConfig(stream=sys.stdout)
-            run_ranks()
-            """,
-        ),
-        ranks=0,
-        action="stop",
-        stall_after=1,
-        stop_after=2,
-    )
-    assert job.wait() == 0 and not is_alive(job.pid(0)) and not is_alive(job.pid(1))
-    assert "STOPPING" in (job.specimens()[0] / "stop.log").read_text()
 
 
 def test_jobs_that_may_still_do_their_work_are_never_stopped(launch):

@@ -25,6 +25,7 @@ SENT_BY_TERMINAL = 0x80  # SI_KERNEL
 FINISH_DEADLINE = 15.0
 HELPERS_DEADLINE = 30.0  # after an alarm: the rest of its specimen, and its news
 EXPORTER_DEADLINE = 2.0
+OUTLIVES_KILL_BY = 1.0
 
 
 class OutsideWatch:
@@ -70,7 +71,7 @@ class OutsideWatch:
     @property
     def outlived_its_stop(self) -> bool:
         """A command that has no ring and has overwritten its environment is known to this process alone."""
-        grace = self.settings.kill_after + stop.SECONDS_TO_DIE
+        grace = self.settings.kill_after + OUTLIVES_KILL_BY
         asked = self.settings.action == "stop"
         return asked and self.stopped_at is not None and time.monotonic() - self.stopped_at > grace
 
