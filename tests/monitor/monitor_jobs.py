@@ -32,16 +32,20 @@ def flag(name): open(f"flag-{name}", "w").close()
 def flagged(name): return os.path.exists(f"flag-{name}")
 """
 
-# It serves, except while the flag "wedge" is up.
+# It serves, except while the flag "wedge" is up. Unless BUSY, it has work pending only then, so that a
+# crowded machine can't make it stall.
 SERVER = (
     PRELUDE
     + """
 ww.install()
-ww.set_pending(3)
+ww.set_pending(int("BUSY" in os.environ))
 ww.progress()
 flag("serving")
 while True:
-    while flagged("wedge"): time.sleep(0.05)  # stuck
+    if flagged("wedge"):
+        ww.set_pending(3)
+        while flagged("wedge"): time.sleep(0.05)  # stuck
+        ww.set_pending(0)
     ww.progress()
     time.sleep(0.02)
 """
@@ -96,7 +100,7 @@ def spinning(pids):
 
 def wedgewatch(*arguments, launcher=(), env=None):
     command = [*launcher, *WEDGEWATCH, *map(str, arguments)]
-    env = env or environment(COLUMNS="80")
+    env = (env or environment(COLUMNS="80")) | {"PYTHONDONTWRITEBYTECODE": ""}  # there are many starts
     return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, env=env)
 
 

@@ -140,7 +140,7 @@ def test_a_proven_deadlock_fails_the_probe_and_neither_a_variable_nor_a_dry_run_
 
 
 def test_a_job_that_was_killed_with_work_pending_is_one_warning_with_a_specimen(launch):
-    job = server(launch, stall_after=30)
+    job = server(launch, stall_after=30, env={"BUSY": "1"})
     job.signal_all(signal.SIGKILL)
     job.wait()
     done = check(job)
@@ -150,7 +150,7 @@ def test_a_job_that_was_killed_with_work_pending_is_one_warning_with_a_specimen(
 
 
 def test_a_busy_job_that_was_asked_to_end_is_no_news(launch):
-    job = server(launch, launcher=[*WEDGEWATCH, "run", "--"], stall_after=30)
+    job = server(launch, launcher=[*WEDGEWATCH, "run", "--"], stall_after=30, env={"BUSY": "1"})
     job.process.terminate()
     job.wait()
     assert check(job).returncode == 0 and not job.specimens()

@@ -39,16 +39,17 @@ def engine():
         server.shutdown()
 
 
-def test_real_ranks_without_hooks_are_found_and_a_stopped_one_is_critical(launch, tmp_path):
+def test_real_ranks_without_hooks_are_ok_behind_a_slow_one_and_critical_behind_a_stopped_one(
+    launch, tmp_path
+):
     program = """
         flag(f"working{rank}")
         while True:
             dist.all_reduce(t)
-            sum(range(20_000))
             if rank == 1 and (folder / "flag-stop").exists():
                 flag("stopping")
                 os.kill(os.getpid(), signal.SIGSTOP)
-            time.sleep(0.001)
+            time.sleep(0.2 * rank)  # so rank 0 is nearly always waiting for it
     """
     with private_host() as inside:
         job = launch(program, 2, install=False, launcher=inside)

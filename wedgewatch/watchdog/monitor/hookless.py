@@ -3,11 +3,13 @@
 import contextlib
 import fcntl
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from wedgewatch.collectors import engine_metrics, host_folders, host_processes, processes, pyspy, specimen
 from wedgewatch.collectors.host_processes import Family
@@ -59,6 +61,7 @@ class _Look:
         self.loads: list[tuple[float, dict[str, engine_metrics.Load]]] = []
         self.metrics_trouble = ""
         self.unread: dict[str, str] = {}  # by process id
+        self.sleeps: dict[str, set[int]] = defaultdict(set)  # the kernel's count, at each sample
         self.ran: set[str] = set()  # seen in a state other than stopped
 
     @property
@@ -85,6 +88,8 @@ class _Look:
         process.status = processes.status_of(process.pid or 0, process.start_ticks)
         if process.status.state != "stopped":
             self.ran.add(process.id)
+        with contextlib.suppress(psutil.Error):
+            self.sleeps[process.id].add(psutil.Process(process.pid).num_ctx_switches().voluntary)
         if process.status.state != "gone" and process.id not in self.unread:
             try:  # without native frames, which would pause a server that may be healthy
                 process.dumps.append(pyspy.dump(process.pid or 0, deadline=seconds))
@@ -107,7 +112,8 @@ class _Look:
         evidence.missing += [f"stacks: {reason}" for reason in unread[:1]]
         evidence.missing += [f"GPU samples: {gpu_trouble}"] if gpu_trouble else []
         trace = earlier.trace if earlier and earlier.trace else Trace()
-        verdict, trace = hookless_rules.judge(evidence, self.loads, trace, request.settings.stall_after)
+        woke = {name for name, counts in self.sleeps.items() if len(counts) > 1}
+        verdict, trace = hookless_rules.judge(evidence, self.loads, trace, request.settings.stall_after, woke)
         report = JobReport(
             key=self.key,
             name=evidence.job,

@@ -3,7 +3,7 @@
 import re
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from wedgewatch.analyzers.analyze import analyze
 from wedgewatch.analyzers.gpu import gpu_state, gpus_of
@@ -18,7 +18,10 @@ Readings = Sequence[tuple[float, dict[str, Load]]]
 _NEEDS_EVERYONE = re.compile("reduce|gather|all_to_all|barrier|init_process_group|new_group")
 
 
-def judge(evidence: Evidence, loads: Readings, earlier: Trace, stall_after: float) -> tuple[Verdict, Trace]:
+def judge(
+    evidence: Evidence, loads: Readings, earlier: Trace, stall_after: float, woke: Collection[str] = ()
+) -> tuple[Verdict, Trace]:
+    """`woke` has the ids of the processes whose main thread ran and slept again between the samples."""
     now = time.monotonic()
     trace = Trace(_flat_since(loads, earlier.tokens))
     flat_for = max((loads[-1][0] - since for _, since in trace.tokens.values()), default=0.0)
@@ -43,7 +46,7 @@ def judge(evidence: Evidence, loads: Readings, earlier: Trace, stall_after: floa
         _weigh(verdict, critical=bool(scene.waiting or evidence.pending or scene.in_engine), trigger="state")
     elif _tokens_advance(loads) and not flat:
         _calm(verdict, "healthy", "progress", "The engine's token counts advance.")
-    elif verdict.wedged and (flat or not _may_be_well(verdict, scene, computing)):
+    elif verdict.wedged and (flat or not _may_be_well(verdict, scene, computing, woke)):
         at_work = any(place.stack and place.stack.active and not scene.waits(place) for place in scene.ranks)
         sure = evidence.known_stalled and verdict.confidence != "weak" and verdict.cause != "compiling"
         _weigh(verdict, critical=sure and not at_work, trigger="progress_clock")
@@ -77,7 +80,7 @@ def _tokens_advance(loads: Readings) -> bool:
     return len({sum(load.tokens for load in replicas.values()) for _, replicas in loads}) > 1
 
 
-def _may_be_well(verdict: Verdict, scene: Scene, computing: bool) -> bool:
+def _may_be_well(verdict: Verdict, scene: Scene, computing: bool, woke: Collection[str]) -> bool:
     """An idle server's first rank waits for a request, and its peers for that rank to pass it on."""
     pending = scene.evidence.pending
     if verdict.verdict == "dead_rank" or scene.gpus_spin():
@@ -85,7 +88,9 @@ def _may_be_well(verdict: Verdict, scene: Scene, computing: bool) -> bool:
     waits_for_input = verdict.verdict == "straggler" and not any(
         _NEEDS_EVERYONE.search(place.call) for place in scene.waiting
     )
-    return computing or pending is not None or waits_for_input
+    # Behind a slow rank, the others are nearly always found in the same call, though each time a new one.
+    gets_on = bool(scene.waiting) and all(place.process.id in woke for place in scene.waiting)
+    return computing or pending is not None or waits_for_input or gets_on
 
 
 def _weigh(verdict: Verdict, critical: bool, trigger: Trigger) -> None:
