@@ -100,7 +100,7 @@ def spinning(pids):
 
 def wedgewatch(*arguments, launcher=(), env=None):
     command = [*launcher, *WEDGEWATCH, *map(str, arguments)]
-    env = (env or environment(COLUMNS="80")) | {"PYTHONDONTWRITEBYTECODE": ""}  # there are many starts
+    env = env or environment(COLUMNS="80")
     return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, env=env)
 
 

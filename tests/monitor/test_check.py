@@ -24,6 +24,7 @@ from monitor_jobs import (
 )
 
 import wedgewatch as ww
+from wedgewatch.collectors import specimen
 from wedgewatch.collectors.run_folder import RunFolder
 from wedgewatch.watchdog.episodes import Episode
 
@@ -108,6 +109,7 @@ def test_with_no_live_watcher_checks_at_once_take_one_specimen_and_a_later_one_e
     recover(job)
     (live,) = RunFolder(job.run_dir).jobs()
     poll(lambda: check(job).returncode == 0 and Episode.of(live) is None, "the episode's end")
+    poll((folder / specimen.INSTRUMENTS).exists, "the slow evidence, which outlives the check")
 
 
 def test_an_idle_server_is_ok(launch):
@@ -170,6 +172,7 @@ def test_a_hung_driver_and_a_hung_receiver_cost_neither_the_verdict_nor_the_dead
 STUCK_CHECK = """
 import time
 from wedgewatch.cli.main import main
+from wedgewatch.collectors import specimen
 from wedgewatch.collectors.run_folder import RunFolder
 def jobs(folder):
     (folder.path / "stuck").touch(exist_ok=False)

@@ -90,6 +90,7 @@ def check(
     metrics_file: options.MetricsFile = None,
     keep_specimens: options.KeepSpecimens = None,
     keep_megabytes: options.KeepMegabytes = None,
+    stack_locals: options.StackLocals = None,
     run_dir: options.RunDir = None,
     specimen_dir: options.SpecimenDir = None,
 ) -> None:
@@ -110,6 +111,7 @@ def check(
             metrics_file=metrics_file,
             keep_specimens=keep_specimens,
             keep_megabytes=keep_megabytes,
+            stack_locals=stack_locals or None,
             run_dir=run_dir,
             specimen_dir=specimen_dir,
         )

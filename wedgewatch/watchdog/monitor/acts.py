@@ -40,9 +40,8 @@ def take_specimen(
     try:
         specimen = capture.begin(evidence, report.verdict, folder)
         report.specimen = report.own_specimen = str(specimen)
-        capture.complete_in_background(specimen, rings)
-        capture.make_room(specimen, request.settings)
-    except OSError as error:
+        capture.complete_in_background(specimen, rings, request.settings)
+    except (OSError, RuntimeError) as error:
         report.notes.append(f"The capture failed: {error}")
 
 

@@ -112,7 +112,10 @@ class _Look:
         evidence.missing += [f"stacks: {reason}" for reason in unread[:1]]
         evidence.missing += [f"GPU samples: {gpu_trouble}"] if gpu_trouble else []
         trace = earlier.trace if earlier and earlier.trace else Trace()
-        woke = {name for name, counts in self.sleeps.items() if len(counts) > 1}
+        shared = request.notes_folder and request.notes_folder / f"check-{specimen.file_name(self.key)}.json"
+        # A capture that is under way pauses each process for its native frames, which wakes it once.
+        enough = SAMPLES if shared and shared.exists() else 2
+        woke = {name for name, counts in self.sleeps.items() if len(counts) >= enough}
         verdict, trace = hookless_rules.judge(evidence, self.loads, trace, request.settings.stall_after, woke)
         report = JobReport(
             key=self.key,
@@ -132,7 +135,6 @@ class _Look:
                 "Its stacks can't be read, so only its states are known.",
             )
             report.notes += unread[:1]
-        shared = request.notes_folder and request.notes_folder / f"check-{specimen.file_name(self.key)}.json"
         if verdict.severity != "ok":
             if earlier and earlier.episode:
                 report.episode, report.specimen = earlier.episode, earlier.specimen
