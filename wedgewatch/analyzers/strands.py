@@ -72,6 +72,10 @@ class Strands:
         self.job = job
         self.needs = Needs(job)
         self.working = set(job.working)
+        by_time = sorted(
+            (member for member in job.members if member.recorded), key=lambda member: -member.now
+        )
+        self._first_read = {member.process.host: member.now for member in by_time}
         self.blocked: dict[Strand, Blocked] = {}
         self.of: dict[Member, list[Blocked]] = {}
         for member in job.members:
@@ -102,6 +106,9 @@ class Strands:
             op = self.needs.oldest_unfinished(member) or op
         elif op.kind == "collective" and (view := self.job.view(member, op.group)) and view.native:
             op = replace(op, seq=op.seq + view.shift(member))
+        elif op.kind == "waiting":
+            # Rings are read one after another. Counts vouch for torch's waits; this one must span all the reads.
+            lasted = min(lasted, max(self._first_read[member.process.host] - wait.since, 0.0))
         need = Need() if op.kind in ("sync", "replay") else self.needs.of(member, op)
         return Blocked(Strand(member, wait.thread), wait, op, need, lasted)
 
