@@ -37,7 +37,7 @@ def find(strands: Strands, stalled: bool) -> Finding | None:
         "deadlock",
         "cycle",
         "weak" if unseen else "proven" if proven else "likely",
-        sentence(f"{lead}: {fold_waits(strands.job, waits)}"),
+        sentence(f"{lead}: {fold_waits(strands.job, waits, first=set(culprits))}"),
         culprits,
         "state" if proven else "progress_clock",
         sites={blocked.member: blocked.wait.site for blocked in waits},

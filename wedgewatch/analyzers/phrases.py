@@ -1,7 +1,7 @@
 """How the report names processes, ops, places and amounts."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.member import Member
@@ -98,10 +98,12 @@ def wait_name(job: Job, blocked: Blocked, brief: bool = False) -> str:
     return awaited if blocked.op.kind == blocked.wait.op.kind else f"{blocked.wait.op.name}, behind {awaited}"
 
 
-def fold_waits(job: Job, waits: Iterable[Blocked], most: int = 3) -> str:
+def fold_waits(job: Job, waits: Iterable[Blocked], most: int = 3, first: Container[Member] = ()) -> str:
     """Such as "rank 0 is in send to rank 1 at a.py:3; ranks 1-2 are in barrier #4 on ... at a.py:9"."""
     alike: dict[str, list[Member]] = {}
-    for blocked in sorted(waits, key=lambda blocked: (blocked.member.rank is None, blocked.member.rank or 0)):
+    for blocked in sorted(
+        waits, key=lambda b: (b.member not in first, b.member.rank is None, b.member.rank or 0)
+    ):
         alike.setdefault(wait_name(job, blocked) + at(blocked.wait.site), []).append(blocked.member)
     parts = [
         f"{who(them)} {verb(them, 'is', 'are')} in {place}" for place, them in list(alike.items())[:most]

@@ -107,7 +107,7 @@ class Strands:
         elif op.kind == "collective" and (view := self.job.view(member, op.group)) and view.native:
             op = replace(op, seq=op.seq + view.shift(member))
         elif op.kind == "waiting":
-            # Rings are read one after another. Counts vouch for torch's waits; this one must span all the reads.
+            # Rings are read in turn. Counts vouch for torch's waits, but this one must span all the reads.
             lasted = min(lasted, max(self._first_read[member.process.host] - wait.since, 0.0))
         need = Need() if op.kind in ("sync", "replay") else self.needs.of(member, op)
         return Blocked(Strand(member, wait.thread), wait, op, need, lasted)
