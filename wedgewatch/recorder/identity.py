@@ -36,7 +36,6 @@ def describe(settings: Settings, chosen: bool) -> dict[str, Any]:
         "name": os.path.basename((getattr(sys, "argv", None) or ["python"])[0]),
         "started_at": time.monotonic() - age,
         "wall_offset": time.time() - time.monotonic(),
-        "stamp": "python",
         "launcher": os.environ.get(layout.LAUNCHER_VARIABLE, ""),
         **from_settings(settings, chosen),
         **from_launcher(),
