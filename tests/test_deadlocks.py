@@ -227,3 +227,27 @@ def test_an_unproven_cycle_is_a_likely_deadlock_once_the_clock_runs_out(launch):
     """).alarm()
     assert (verdict.verdict, verdict.confidence, verdict.trigger) == ("deadlock", "likely", "progress_clock")
     assert verdict.culprits == [0, 1] and mentions(verdict.evidence, "timeout of its own")
+
+
+def test_a_first_use_is_proven_beside_a_heartbeat_on_another_group(prove):
+    _, verdict = prove("""
+        side = dist.new_group()
+        def heartbeat():
+            while True:
+                dist.all_reduce(torch.ones(1), group=side); time.sleep(0.02)
+        threading.Thread(target=heartbeat).start()
+        dist.recv(t, 1 - rank)
+    """)
+    assert verdict.culprits == [0, 1]
+
+
+def test_a_first_use_is_proven_on_worker_threads_that_the_main_threads_join(prove):
+    job, verdict = prove("""
+        def work():
+            with ww.waiting("chain", on=[1 - rank]):
+                dist.recv(t, 1) if rank == 0 else forever()  # recv
+        dist.barrier(dist.new_group())
+        worker = threading.Thread(target=work)
+        worker.start(); worker.join()
+    """)
+    assert verdict.culprits == [0, 1] and process(verdict, 0).site == job.site("recv")

@@ -81,3 +81,8 @@ def test_a_heartbeat_thread_that_turns_does_not_hide_a_stuck_rank(launch):
         forever() if rank == 1 else dist.all_reduce(t)
     """).alarm()
     assert (verdict.verdict, verdict.culprits) == ("straggler", [1])
+
+
+def test_ops_that_are_awaited_through_futures_turn_too(launch):
+    program = "ww.set_pending(1)\nwhile True: dist.all_reduce(t, async_op=True).get_future().wait(); time.sleep(0.02)"
+    assert launch(program).alarm().verdict == "livelock"

@@ -4,6 +4,7 @@ import signal
 import time
 
 import pytest
+from harness import WEDGEWATCH
 
 WELL = {
     "an idle job that blocks": (
@@ -48,6 +49,15 @@ WELL = {
         ww.set_pending(1); dist.barrier()
         rank == 0 and ww.set_pending(0, front_end=True)
         flag(rank); forever()
+        """,
+    ),
+    "a replica that is named for pending work alone": (
+        "healthy",
+        """
+        rank == 0 and ww.set_pending(1, replica="a")
+        flag(rank)
+        while True:
+            dist.all_reduce(t); rank == 2 and ww.progress(); time.sleep(0.02)
         """,
     ),
     "a job with no feed that waits": (
@@ -181,3 +191,51 @@ def test_the_rings_of_an_earlier_run_do_not_trouble_a_job_of_the_same_name(launc
     second = launch("ww.set_pending(0); flag(rank); forever()", job="serve", run_dir=first.run_dir)
     second.await_flag(0, 1)
     second.stays_quiet(4)
+
+
+def test_no_alarm_when_an_idle_job_ends_under_a_watcher_that_outlives_it(launch):
+    job = launch(
+        """
+        ww.set_pending(0); dist.barrier()
+        try:
+            dist.recv(t, 0) if rank else time.sleep(2)
+        except RuntimeError:
+            pass
+        """,
+        launcher=[*WEDGEWATCH, "run", "--"],
+    )
+    job.wait()
+    assert "ALARM" not in job.log and not job.specimens()
+
+
+def test_a_timeout_that_was_handled_does_not_make_a_later_exit_a_death(launch):
+    job = launch("""
+        ww.set_pending(1); dist.barrier()
+        if rank == 1:
+            await_flag(0); sys.exit()
+        try:
+            with ww.waiting("queue", on=[1], timeout=0.1):
+                raise TimeoutError
+        except TimeoutError:
+            flag(0)
+        while True:
+            ww.progress(); time.sleep(0.05)
+    """)
+    job.await_flag(0)
+    job.stays_quiet(3)
+
+
+def test_a_count_that_had_lapsed_starts_the_clock_anew(launch):
+    job = launch(
+        """
+        ww.set_pending(1); ww.progress(); ww.set_pending(0, replica="other")
+        dist.barrier()
+        rank == 0 and ww.set_pending(0, front_end=True)
+        time.sleep(2.5)
+        ww.set_pending(2, front_end=rank == 0); flag(rank); forever()
+        """,
+        stall_after=600,
+    )
+    job.await_flag(0, 1)
+    since_request = time.time() - (job.folder / "flag-0").stat().st_mtime
+    assert job.look().stalled_for < since_request + 2

@@ -207,3 +207,44 @@ def test_capture_collects_a_deadlock_that_was_killed_before_anybody_looked(launc
 def test_capture_says_when_there_is_nothing_to_take(tmp_path):
     result = cli("capture", "--run-dir", tmp_path, "--specimen-dir", tmp_path)
     assert result.returncode == 2 and "holds no ring" in result.stderr
+
+
+def test_a_signal_that_comes_during_a_collection_is_not_lost(launch):
+    job = launch(
+        """
+        import ctypes, functools, gc, os, signal, sys, wedgewatch
+        wedgewatch.install()
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        class Knot:  # sends the signal from inside the collection, without running any bytecode
+            __del__ = functools.partial(ctypes.CDLL(None)["raise"], int(signal.SIGTERM))
+        knot = Knot(); knot.itself = knot; del knot
+        gc.collect()
+        """,
+        ranks=0,
+    )
+    assert job.wait() == 7, job.log
+
+
+def test_our_threads_take_no_signal_that_the_program_waits_for(launch):
+    job = launch(
+        """
+        import os, signal, time, wedgewatch
+        wedgewatch.install()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.2)
+        signal.sigwait([signal.SIGTERM])
+        """,
+        ranks=0,
+    )
+    assert job.wait() == 0
+
+
+def test_processes_that_share_only_the_rendezvous_address_are_one_job(launch):
+    program = "import os, time, wedgewatch; wedgewatch.install(); open('flag-ready', 'w'); time.sleep(999)"
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}  # nothing connects to it
+    front_end = launch(program, ranks=0, env=address)
+    rank = launch(program, ranks=0, env=address | {"RANK": "0", "WORLD_SIZE": "1"}, run_dir=front_end.run_dir)
+    front_end.await_flag("ready")
+    rank.await_flag("ready")
+    assert len(front_end.evidence().processes) == 2

@@ -63,11 +63,11 @@ def analyze(evidence: Evidence) -> Verdict:
 def _could_be_overturned(strands: Strands, finding: Finding) -> bool:
     """By what isn't known of some process: its ring, or whether it is stopped or gone."""
     job = strands.job
+    if any(member.state == "unknown" and member.silent for member in job.working):
+        return True
     if finding.verdict == "healthy":
         troubled = any(blocked.frozen or blocked.failed for blocked in strands.blocked.values())
         return bool(job.unseen) and (troubled or job.evidence.trigger in ("state", "progress_clock"))
-    if any(member.state == "unknown" and member.silent for member in job.working):
-        return True
     # Ranks that wait for each other do so whatever the others do. Any other answer may lie with the unseen.
     return bool(job.unseen) and finding.cause not in ("cycle", "stopped") and finding.verdict != "dead_rank"
 
@@ -98,7 +98,7 @@ def _first_that_fits(strands: Strands, running: list[Clock]) -> Finding | None:
     job = strands.job
     over = all(member.gone for member in job.working or job.members)
     expired = [clock for clock in running if clock.expired and not over]
-    timed_out = [member for member in job.members if member.needed and deaths.timed_out(member)]
+    timed_out = deaths.timed_out(strands)
     # A source that says so itself, a timeout, or an alarm whose feed is no longer among the evidence.
     told = job.evidence.known_stalled or bool(timed_out) or job.evidence.trigger == "progress_clock"
     stalled = bool(expired) or told

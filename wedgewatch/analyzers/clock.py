@@ -35,19 +35,22 @@ def clocks(job: Job) -> list[Clock]:
 
 def _clock(job: Job, replica: str) -> Clock:
     # The unnamed replica is the whole job, and a process in none belongs to all.
-    members = [m for m in job.members if not replica or m.process.replica in ("", replica)]
+    members = [m for m in job.members if not replica or m.replica in ("", replica)]
     feeds = [(member, feed) for member in job.members for feed in member.recording.feeds]
     counts = [
         (member, feed) for member, feed in feeds if feed.replica == replica and feed.pending is not None
     ]
-    made = [m.age(f.progress_at) for m, f in feeds if f.progress and (not replica or f.replica == replica)]
+    made = [member.age(feed.progress_at) for member, feed in _progress_of(replica, feeds)]
     progress_age = min(made, default=math.inf)
     pending = [
         (member, feed)
         for member, feed in _unlapsed(counts)
         if not member.gone or (member.needed and member.recording.exit != "clean")
     ]
-    pending_age = max((member.age(feed.pending_since) for member, feed in pending), default=None)
+    zero_age = _since_front_end_zero(counts)
+    # A count that had lapsed begins anew when it next changes.
+    ages = [(member.age(feed.pending_since), member.age(feed.pending_changed)) for member, feed in pending]
+    pending_age = max((since if since <= zero_age else changed for since, changed in ages), default=None)
     limits = thresholds_of(members)
     if limits.always_busy:
         progress_age = progress_age if made else min(map(_last_op_age, members), default=math.inf)
@@ -64,7 +67,7 @@ def _clock(job: Job, replica: str) -> Clock:
     )
     if any(member.recording.clock_off for member in members):
         clock.off = "progress can't be read"
-    elif job.on_other_hosts and progress_age == math.inf:
+    elif job.on_other_hosts and progress_age == math.inf and not job.joining:
         clock.off = "no process here has reported progress, and ranks on other hosts may"
     if pending_age is not None and not clock.off and not job.paused:
         window = min(pending_age, progress_age, _since_thaw([m for m in job.working if not m.gone]))
@@ -72,6 +75,19 @@ def _clock(job: Job, replica: str) -> Clock:
         clock.stalled_for = window - _covered(graces, window)
         clock.grace = next((grace.name for member, grace in graces if grace.end > member.now), None)
     return clock
+
+
+def _progress_of(replica: str, feeds: list[tuple[Member, Feed]]) -> list[tuple[Member, Feed]]:
+    made = [(member, feed) for member, feed in feeds if feed.progress]
+    own = [
+        (member, feed) for member, feed in made if not replica or (feed.replica or member.replica) == replica
+    ]
+    # A program may name replicas for its pending work alone. Progress that could be anybody's is no stall.
+    return own or [(member, feed) for member, feed in made if not (feed.replica or member.replica)]
+
+
+def _since_front_end_zero(counts: list[tuple[Member, Feed]]) -> float:
+    return min((m.age(f.zero_at) for m, f in counts if f.front_end and f.zero_at), default=math.inf)
 
 
 def work_is_left(job: Job) -> bool:
@@ -90,7 +106,7 @@ def work_is_left(job: Job) -> bool:
 
 
 def _unlapsed(counts: list[tuple[Member, Feed]]) -> list[tuple[Member, Feed]]:
-    zero_age = min((m.age(f.zero_at) for m, f in counts if f.front_end and f.zero_at), default=math.inf)
+    zero_age = _since_front_end_zero(counts)
     return [
         (member, feed)
         for member, feed in counts

@@ -51,8 +51,10 @@ def find(strands: Strands, clocks: list[Clock]) -> Finding | None:
     missed = missed or [member for member in candidates if _leaves_work_pending(job, member, clocks)]
     # A clean exit is a normal end, unless it left work undone.
     has_work = any(clock.pending for clock in clocks) or work_is_left(job)
-    culprits = [member for member in missed if member.recording.exit != "clean" or has_work]
-    if not culprits and (not missed or any(clock.fed for clock in clocks)):
+    fed = any(clock.fed for clock in clocks)
+    has_work |= not fed and any(f.member.recording.exit == "failed" for f in failures)
+    culprits = [member for member in missed if has_work or not member.left_cleanly]
+    if not culprits and (fed or not missed):
         return None
     first = _went_first(job, culprits or missed, candidates, first_failure)
     finding = _describe(strands, first, failures)
@@ -63,12 +65,21 @@ def find(strands: Strands, clocks: list[Clock]) -> Finding | None:
     return finding
 
 
-def timed_out(member: Member) -> bool:
-    """It ended soon after a long wait had failed, so it is a waiter, and the fault lies further on."""
-    op = member.failure
-    if not member.gone or op is None or op.kind == "waiting" or op.ended is None or op.waited is None:
-        return False
-    return op.ended - op.waited >= FROZEN_AFTER and _ended_soon_after_failing(member)
+def timed_out(strands: Strands) -> list[Member]:
+    """The ranks that ended soon after a long wait for a live peer failed. The fault lies further on."""
+    found = []
+    for member in strands.job.members:
+        failure = _failure(strands, member) if member.gone and member.needed else None
+        if failure is None or failure.op.kind == "waiting" or not _ended_soon_after_failing(member):
+            continue
+        waited = (failure.op.ended or 0.0) - (failure.op.waited or failure.op.ended or 0.0)
+        # A wait also fails when its peer leaves, as at the end of every idle server.
+        left = [
+            p for p in failure.peers if not p.failure and (p.gone or p.recording.exit or p.recording.left)
+        ]
+        if waited >= FROZEN_AFTER and not left and not _shut_down(strands.job, member, failure.ago):
+            found.append(member)
+    return found
 
 
 def _ended_soon_after_failing(member: Member) -> bool:
@@ -92,7 +103,7 @@ def _failure(strands: Strands, member: Member) -> Failure | None:
 
 def _could_have_caused(peer: Member, failure: Failure) -> bool:
     """A process that exits by itself may close its groups well before it is gone."""
-    lingers = FAILURE_KILLS_WITHIN if peer.recording.exit else HEARTBEAT_PERIOD
+    lingers = FAILURE_KILLS_WITHIN if peer.recording.exit and failure.op.group else HEARTBEAT_PERIOD
     return peer is not failure.member and peer.age(peer.last_sign) > failure.ago - lingers
 
 

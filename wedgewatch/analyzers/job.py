@@ -140,6 +140,11 @@ class Job:
         return len(self.unseen) >= len(seen) > 0 and not all(member.process.single_host for member in seen)
 
     @cached_property
+    def joining(self) -> bool:
+        """Some rank is still inside `init_process_group`, so no rank anywhere can be at work."""
+        return any(wait.op.name == "init_process_group" for m in self.members for wait in m.recording.waits)
+
+    @cached_property
     def working(self) -> list[Member]:
         """Those that take part in the work, as opposed to launchers and helpers."""
         return [

@@ -21,8 +21,8 @@ def is_turning(strand: Strand, window: float) -> bool:
     recent = member.unbroken_ops
     ends = []
     for op in reversed(recent):
-        if op.thread == strand.thread and op.ended is not None and op.kind not in ("idle", "setup"):
-            ends.append(member.age(op.ended))
+        if op.thread == strand.thread and _is_past(op):
+            ends.append(member.age(op.ended or op.posted))
             if ends[-1] >= window:
                 break
     else:
@@ -32,6 +32,13 @@ def is_turning(strand: Strand, window: float) -> bool:
     if ends and ends[0] < window / 3 and max(gaps) < window / 2:
         return True
     return strand.thread == member.working_thread and _issues_hidden_ops(member)
+
+
+def _is_past(op: Op) -> bool:
+    """An op that is awaited through its future is never stamped as ended."""
+    return op.kind not in ("idle", "setup") and (
+        op.ended is not None or (op.kind == "collective" and not op.waited)
+    )
 
 
 def _issues_hidden_ops(member: Member) -> bool:
@@ -51,7 +58,7 @@ def describe(strands: Strands, clock: Clock, turning: list[Strand]) -> Finding:
     finding.states = dict.fromkeys(members, "turning")
     loop = f"{who(members)} {verb(members, 'keeps', 'keep')} finishing ops"
     first = min(turning, key=lambda strand: (strand.member.rank is None, strand.member.rank or 0))
-    finished = [op for op in first.member.unbroken_ops if op.thread == first.thread and op.ended]
+    finished = [op for op in first.member.unbroken_ops if op.thread == first.thread and _is_past(op)]
     if period := _period(finished, sizes=True) or _period(finished, sizes=False):
         ops, seconds = period
         names = [op.name for op in ops[:MOST_OPS_SHOWN]] + ["..."] * (len(ops) > MOST_OPS_SHOWN)

@@ -78,7 +78,22 @@ class Member:
                 first = op
             elif op.kind in COMMUNICATION and op.state != "open":
                 break
-        return first
+        # A wait of the program's own may time out as a matter of course.
+        moved_on = first and any(feed.progress_at > (first.ended or 0.0) for feed in self.recording.feeds)
+        return None if first and first.kind == "waiting" and moved_on else first
+
+    @cached_property
+    def replica(self) -> str:
+        """The one that it was installed in, or else the only one whose work it reports."""
+        reported = {
+            feed.replica for feed in self.recording.feeds if feed.pending is not None and not feed.front_end
+        }
+        return self.process.replica or (reported.pop() if len(reported) == 1 else "")
+
+    @property
+    def left_cleanly(self) -> bool:
+        """`sys.exit(3)` leaves the clean mark too; only a zombie's exit code tells."""
+        return self.recording.exit == "clean" and not (self.process.status and self.process.status.exit_code)
 
     @cached_property
     def unbroken_ops(self) -> list[Op]:
@@ -124,9 +139,19 @@ class Member:
         return next((thread.id for thread in threads if thread.main), -1) if threads else 0
 
     @cached_property
+    def main_is_joining(self) -> bool:
+        """Its main thread only waits for other threads to end."""
+        reports = [dump for dump in self.process.dumps if dump.source == "self-report"]
+        stacks = [stack for dump in reports for stack in dump.stacks if stack.tid == self.process.pid]
+        innermost = [frame for stack in stacks for frame in stack.frames[:2]]
+        return any(f.file.endswith("threading.py") and f.function in ("join", "_shutdown") for f in innermost)
+
+    @cached_property
     def working_thread(self) -> int:
         """The live thread that does most of its communication."""
         live = {thread.id for thread in self.recording.threads} or set(self.stamped_waits)
+        if self.main_is_joining and live - {self.main_thread}:
+            live.discard(self.main_thread)
         recent = [op for op in self.recording.ops[-_RECENT_OPS:] if op.thread in live and op.kind != "setup"]
         counts = Counter(op.thread for op in [op for op in recent if op.kind in COMMUNICATION] or recent)
         if not counts:

@@ -82,7 +82,8 @@ def _never_arrived(strands: Strands, unseen: list[Strand]) -> list[Strand]:
     """A rank has no ring until it joins, so here the lack of one is itself the finding."""
     waits = stragglers.direct_waiters(strands, [strand.member for strand in unseen])
     joining = bool(waits) and all(blocked.op.name == "init_process_group" for blocked in waits)
-    return unseen if joining and not strands.job.on_other_hosts else []
+    on_file = any(member.process.world.startswith("file:") for member in strands.job.members)
+    return unseen if joining and (on_file or not strands.job.on_other_hosts) else []
 
 
 def _out_of_sight(strands: Strands, unseen: list[Strand]) -> Finding:

@@ -8,11 +8,12 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from wedgewatch.analyzers import frames
+from wedgewatch.analyzers.acting_threads import threads_that_could_act
 from wedgewatch.analyzers.gpu import gpu_state, gpus_of
 from wedgewatch.analyzers.graph import Node, WaitGraph
 from wedgewatch.analyzers.job import Job
-from wedgewatch.analyzers.member import COMMUNICATION, FROZEN_AFTER, Member
-from wedgewatch.analyzers.needs import OPPOSITE, Need, Needs
+from wedgewatch.analyzers.member import FROZEN_AFTER, Member
+from wedgewatch.analyzers.needs import Need, Needs
 from wedgewatch.evidence.history import Op, Wait
 
 _IN_TORCH = re.compile(r"(?:^|/)torch/|torchinductor")
@@ -169,7 +170,7 @@ class Strands:
         return graph
 
     def _target(self, graph: WaitGraph, blocked: Blocked, peer: Member, strictness: Strictness) -> Node:
-        likeliest, possible = _threads_that_could_act(blocked, peer)
+        likeliest, possible = threads_that_could_act(blocked.member, blocked.op, blocked.need.view, peer)
         if strictness != "proof" or possible == {likeliest}:
             return Strand(peer, likeliest)
         node = (peer, frozenset(possible))
@@ -188,40 +189,3 @@ class Strands:
                 for peer in need.absent:
                     index.setdefault(peer, []).append(need)
         return index
-
-
-def _threads_that_could_act(blocked: Blocked, peer: Member) -> tuple[int, set[int]]:
-    """The peer's thread that would most likely meet the wait, and all that might."""
-    op, view = blocked.op, blocked.need.view
-    matching: set[int] = set()
-    others: set[int] = set()
-    history: list[Op] = []
-    if op.kind in OPPOSITE:
-        for channel in peer.recording.channels:
-            if channel.group == op.group and channel.peer in (blocked.member.rank, None):
-                (matching if channel.kind != op.kind else others).update(channel.threads)
-        history = list(peer.ops_on(op.group, OPPOSITE[op.kind], blocked.member.rank, op.tag).values())
-    elif op.kind == "collective" and view is not None and peer in view.parts:
-        matching.update(view.parts[peer].threads)
-        history = list(peer.ops_on(op.group).values()) if len(matching) > 1 else []
-    elif op.kind not in COMMUNICATION:
-        live = {thread.id for thread in peer.recording.threads}
-        others.update(
-            own.thread for own in peer.recording.ops[-256:] if own.name == op.name and own.thread in live
-        )
-    stamps = peer.stamped_waits
-    if (
-        op.kind == "waiting"
-        and peer.working_thread in stamps
-        and stamps[peer.working_thread].op.kind == "idle"
-    ):
-        # It has handed the rest of the step to a thread that waits for the device.
-        matching.update(thread for thread, wait in stamps.items() if wait.op.kind == "sync")
-        others.add(peer.working_thread)
-    if not matching:
-        # Nobody has done it before, so the main thread is as good a guess as the blocked one.
-        return peer.working_thread, {peer.working_thread, peer.main_thread, *others}
-    latest = next((own.thread for own in reversed(history) if own.thread in matching), None)
-    if latest is None:
-        latest = peer.working_thread if peer.working_thread in matching else min(matching)
-    return latest, matching | others

@@ -37,6 +37,8 @@ def describe(settings: Settings, chosen: bool) -> dict[str, Any]:
         "started_at": time.monotonic() - age,
         "wall_offset": time.time() - time.monotonic(),
         "launcher": os.environ.get(layout.LAUNCHER_VARIABLE, ""),
+        # A front end has no rank, and may share nothing with the ranks but their address.
+        "world": world_at("env://") if settings.job.startswith(layout.GENERATED_JOB_PREFIX) else "",
         **from_settings(settings, chosen),
         **from_launcher(),
     }

@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import gc
 import os
 import sys
 import threading
@@ -40,7 +39,6 @@ def start(settings: Settings, chosen: bool) -> None:
         state.publish(**identity.from_settings(settings, chosen))
     if first:
         state.on_open += [_arrange_exit_mark, _mark_descendants]
-        gc.callbacks.append(vitals.mark_collection)
         patches.when_imported("multiprocessing.spawn", _hook_spawn)
         torch_hooks.hook_when_imported()
     if chosen or identity.from_launcher():
@@ -69,7 +67,6 @@ def stop() -> None:
     on_exit.clear()
     patches.undo_all()
     torch_device.reset()
-    gc.callbacks.remove(vitals.mark_collection)
     while _replaced_variables:
         name, value = _replaced_variables.popitem()
         if value is None:

@@ -10,10 +10,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 from wedgewatch.recorder import layout, native, state, torch_device
+from wedgewatch.recorder.ring import Ring
 from wedgewatch.recorder.tables import Tables
 
 THREAD_NAME = "wedgewatch"
@@ -33,7 +36,9 @@ class Vitals:
         self._native_ops: dict[int, Any] | None = None
         self._request = str(tables.ring.path.with_suffix(layout.STACKS_REQUEST_SUFFIX))
         self._stack_file: int | None = None
-        self._stack_signal: int | None = None
+        self.stack_signal: int | None = None
+        self._on_collection = _collection_marker(tables.ring)
+        gc.callbacks.append(self._on_collection)
 
     def beat(self) -> None:
         words, now, cpu = self._tables.ring.words, time.monotonic_ns(), time.process_time()
@@ -99,22 +104,32 @@ class Vitals:
         for number in range(signal.SIGRTMAX - 3, signal.SIGRTMIN, -1):
             if signal.getsignal(number) == signal.SIG_DFL:
                 faulthandler.register(number, self._stack_file, all_threads=True)
-                self._stack_signal = number
+                self.stack_signal = number
                 ring.publish(stack_signal=number)
                 return
 
     def close(self) -> None:
-        if self._stack_signal is not None:
-            faulthandler.unregister(self._stack_signal)
+        with contextlib.suppress(ValueError):
+            gc.callbacks.remove(self._on_collection)
+        if self.stack_signal is not None:
+            faulthandler.unregister(self.stack_signal)
         if self._stack_file is not None:
             os.close(self._stack_file)
-        self._stack_signal = self._stack_file = None
+        self.stack_signal = self._stack_file = None
 
 
-def mark_collection(phase: str, _info: dict[str, int]) -> None:
-    """A callback for `gc`."""
-    if state.tables is not None:
-        state.tables.ring.words[layout.GC_SINCE] = time.monotonic_ns() if phase == "start" else 0
+def _collection_marker(ring: Ring) -> Callable[[str, Any], object]:
+    """A callback for `gc` that runs no bytecode.
+
+    A signal that comes during a collection is handled at the next bytecode. Inside a callback, the
+    handler's exception would be lost.
+    """
+
+    def storing(values: Iterator[int]) -> property:
+        return property(partial(next, map(ring.words.__setitem__, repeat(layout.GC_SINCE), values)))
+
+    phases = type("Phases", (), {"start": storing(iter(time.monotonic_ns, None)), "stop": storing(repeat(0))})
+    return partial(getattr, phases())
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The two threads that `install` starts: one keeps the heartbeat, and one runs a watcher."""
 
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -76,6 +77,8 @@ def _call_on_alarm(verdict: "Verdict") -> None:
 
     def call(callback: "Callable[[Verdict], object]") -> None:
         try:
+            if _thread is not None:  # or the programs that it starts would inherit our blocked signals
+                signal.pthread_sigmask(signal.SIG_SETMASK, _thread.programs_mask)
             callback(verdict)
         except Exception:
             state.log.exception("wedgewatch: on_alarm raised")
@@ -112,10 +115,16 @@ class _WatchdogThread(threading.Thread):
         self._watching = threading.Thread(target=self._keep_watch, name=f"{self.name}-watcher", daemon=True)
 
     def start(self) -> None:
-        super().start()
-        # The program may take the GIL for good before the first beat.
-        self._ring.words[layout.WATCHDOG_TID] = self.native_id or 0
-        self._watching.start()
+        # A thread inherits its mask. Ours must not take a signal that the program blocks to wait for it.
+        own = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, self.vitals.stack_signal}
+        self.programs_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - own)
+        try:
+            super().start()
+            # The program may take the GIL for good before the first beat.
+            self._ring.words[layout.WATCHDOG_TID] = self.native_id or 0
+            self._watching.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, self.programs_mask)
 
     def run(self) -> None:
         with state.guarded("the heartbeat"):
