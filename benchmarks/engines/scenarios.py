@@ -17,6 +17,7 @@ RANKS = ("::Worker", "::scheduler")
 HELPERS = ("::EngineCore", "::detokenizer")
 VERDICT_WITHIN = 25.0
 STALL_AFTER = 20.0
+LONG = 900  # tokens, so that the request is still running when the fault comes
 
 
 def require(condition, otherwise):
@@ -62,13 +63,13 @@ def long_prefill(server):
 
 
 def concurrent_load(server):
-    for request in [Request(server, f"{n}. {PROMPTS[n % 3]}", 12) for n in range(24)]:
+    for request in [Request(server, f"{n}. {PROMPTS[n % 3]}", 6) for n in range(24)]:
         request.text()
     return "24 requests at once"
 
 
 def cancelled_requests(server):
-    requests = [Request(server, f"{n}. {PROMPTS[0]}", 900) for n in range(12)]  # some stay queued
+    requests = [Request(server, f"{n}. {PROMPTS[0]}", LONG) for n in range(12)]  # some stay queued
     poll(lambda: any(request.pieces for request in requests), "the first tokens", 120)
     for request in requests:
         request.cancel()
@@ -97,7 +98,7 @@ def shutdown(server):
 
 
 def privacy(server):
-    secrets = (API_KEY, "quokka", "fibonacci", *(text.strip() for text in texts(server)))
+    secrets = (API_KEY, "quokka", "fibonacci", Request(server, PROMPTS[0], 16).text().strip())
     files = [
         path for top in (server.run_dir, server.specimen_dir) for path in top.rglob("*") if path.is_file()
     ]
@@ -114,11 +115,12 @@ def ops_in_a_step(server):
     def stamps():
         return sum(p.recording.ops[-1].number for p in server.evidence().processes if p.recording.ops)
 
-    request = Request(server, PROMPTS[0], 96).await_tokens()
+    request = Request(server, PROMPTS[0], LONG).await_tokens()
     before, first = stamps(), len(request.times)
-    poll(lambda: len(request.times) >= first + 40 or request.complete, "40 tokens", 120)
+    poll(lambda: len(request.times) >= first + 24, "24 tokens", 120)
     after, last = stamps(), len(request.times)
-    request.text()
+    request.cancel()
+    await_idle(server)
     step = statistics.median(b - a for a, b in zip(request.times, request.times[1:], strict=False))
     return (after - before) / (last - first), step
 
@@ -156,12 +158,17 @@ class Wedge:
 
 
 def _wedge_in_request(server, fault, verdict, culprits, cause=None):
-    request = Request(server, PROMPTS[0], 32).await_tokens()
-    with fault:
-        wedge = Wedge(server)
-        wedge.expect(verdict, culprits, cause)
-    request.text()
-    return wedge.clears()
+    request = Request(server, PROMPTS[0], LONG).await_tokens()
+    try:
+        with fault:
+            wedge = Wedge(server)
+            wedge.expect(verdict, culprits, cause)
+            seen = len(request.pieces)
+        poll(lambda: len(request.pieces) > seen, "tokens after the fault", 60)
+        return wedge.clears()
+    finally:
+        request.cancel()
+        await_idle(server)
 
 
 def rank_stopped_in_request(server):
@@ -221,7 +228,7 @@ def no_admission(server):
 
 def rank_killed(server):
     pid = server.pids(*RANKS)[-1]
-    Request(server, PROMPTS[0], 200).await_tokens()
+    Request(server, PROMPTS[0], LONG).await_tokens()
     os.kill(pid, signal.SIGKILL)
     wedge = Wedge(server)
     wedge.expect("dead_rank", [pid])
@@ -230,7 +237,7 @@ def rank_killed(server):
 
 def unwatched_stop(server, patience):
     """How long the engine takes by itself to show a stopped rank."""
-    Request(server, PROMPTS[0], 200).await_tokens()
+    Request(server, PROMPTS[0], LONG).await_tokens()
     with server.stopped(server.pids(*RANKS)[-1]):
         probe = HealthProbe(server)
         probe.join(patience)

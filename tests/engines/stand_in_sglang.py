@@ -149,7 +149,8 @@ class TokenizerManager:
         self.rid_to_state = {}
         self.inputs, tokens, self.outputs = fork.Queue(), fork.Queue(), fork.Queue()
         fork.Process(target=lambda: Scheduler(tokens).event_loop(self.inputs)).start()
-        fork.Process(target=DetokenizerManager, args=(tokens, self.outputs)).start()
+        self.detokenizer = fork.Process(target=DetokenizerManager, args=(tokens, self.outputs))
+        self.detokenizer.start()
         self.task = asyncio.create_task(self.handle_loop())
 
     async def handle_loop(self):

@@ -8,6 +8,7 @@ import enum
 import multiprocessing
 import os
 import queue
+import signal
 import time
 from types import SimpleNamespace as Plain
 
@@ -98,6 +99,8 @@ class WorkerProc:
 
     def _execute_worker_rpc(self, rpc_request):
         hold(f"stuck-worker-{self.index}")
+        if os.path.exists("flag-stop-worker"):
+            os.kill(os.getpid(), signal.SIGSTOP)
         time.sleep(0.02)
         self.worker_response_mq.enqueue(None)
 
@@ -146,6 +149,11 @@ class Scheduler:
         ready = [r for r in self.requests.values() if r.status is Status.WAITING and not r.resumable]
         self.running = [request for request in ready if request.fate != "refused"]
         for request in self.running:
+            if request.fate == "invalid":
+                try:
+                    raise ValueError(request.prompt)
+                except ValueError:
+                    time.sleep(600)
             again = request.fate == "thrashed" or (
                 request.fate == "preempted" and not request.num_preemptions
             )
@@ -217,7 +225,6 @@ class EngineCoreProc(EngineCore):
         getattr(self, method)(argument)
 
     def _process_engine_step(self):
-        hold("stuck-core")
         if not self.has_work():
             return
         scheduled = self.scheduler.schedule()

@@ -2,12 +2,13 @@
 
 import runpy
 import textwrap
+import time
 from pathlib import Path
 
-from harness import ROOT
+from harness import ROOT, Job
 
 PROGRAM = """\
-import asyncio, importlib, os, pathlib, time
+import asyncio, importlib, multiprocessing, os, pathlib, signal, sys, time
 import stand_in
 from wedgewatch.recorder import engines
 
@@ -32,7 +33,7 @@ STALL_AFTER = 1.0
 QUIET_FOR = 2.0  # a clock that ran would have run out by then
 
 
-def start(launch, folder, engine, body, changes=(), env=None, **settings):
+def start(folder, engine, body, changes=(), env=None, **settings):
     """`changes` are replacements in the stand-in's source, such as a later release might make."""
     source = Path(__file__).with_name(f"stand_in_{engine}.py").read_text()
     for old, new in changes:
@@ -46,7 +47,29 @@ def start(launch, folder, engine, body, changes=(), env=None, **settings):
     (folder / engine / "__init__.py").write_text('"""A stand-in."""\n')
     program = PROGRAM.format(engine=engine, body=textwrap.indent(textwrap.dedent(body), "    "))
     env = {"WEDGEWATCH": "1", "PYTHONPATH": f"{ROOT}:{folder}"} | (env or {})
-    return launch(program, ranks=0, env=env, **({"stall_after": STALL_AFTER, "action": "log"} | settings))
+    settings = {"stall_after": STALL_AFTER, "action": "log"} | settings
+    return Job(folder / "job", program, ranks=0, env=env, **settings)
+
+
+def start_all(tmp_path_factory, engine, servers):
+    """For a fixture. The servers mostly wait for clocks to run out, so they run side by side."""
+    jobs = {}
+    try:
+        for name, options in servers.items():
+            jobs[name] = start(tmp_path_factory.mktemp(engine), engine, **options)
+            jobs[name].await_flag("ready")
+        yield jobs
+    finally:
+        for job in jobs.values():
+            job.end()
+
+
+def stays_quiet(job):
+    """The cause in its verdict, once a clock would have run out."""
+    job.await_flag("sent")
+    job.stays_quiet((job.folder / "flag-sent").stat().st_mtime + QUIET_FOR - time.time())
+    assert not job.log
+    return job.look().cause
 
 
 def alarm(job):
@@ -60,7 +83,3 @@ def alarm(job):
 def pid_of(job, role):
     (pid,) = (process.pid for process in job.evidence().processes if process.role == role)
     return pid
-
-
-def lower(job, name):
-    (job.folder / f"flag-{name}").unlink()

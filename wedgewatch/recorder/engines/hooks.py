@@ -79,6 +79,10 @@ def wrap(part: Part, hook: Hook, owner: Any, name: str) -> bool:
     return patches.wrap(owner, name, functools.partial(make, part, hook))
 
 
+def is_wrapper(function: Any) -> bool:
+    return getattr(function, "__globals__", None) is globals()
+
+
 def _observed(part: Part, hook: Hook, original: Function) -> Function:
     before, after = hook.before, hook.after
 

@@ -131,14 +131,13 @@ _STEP = Hook(f"{_SCHEDULER}.update_from_output", _stepped)
 
 
 def _follow_scheduler(core: Any, *_: Any, **__: Any) -> None:
-    """A scheduler of the user's own may never call vLLM's."""
-    kind = type(core.scheduler)
+    """A scheduler of the user's own, or another plugin's patch, may never call vLLM's."""
+    kind: Any = type(core.scheduler)
     if kind not in _followed:
         _followed.add(kind)
-        owner = next(base for base in kind.__mro__ if "update_from_output" in vars(base))
-        known = f"{owner.__module__}:{owner.__name__}" == _SCHEDULER
-        if not known and not hooks.wrap(PROGRESS, _STEP, owner, "update_from_output"):
-            hooks.switch_off(PROGRESS, f"{owner.__name__}.update_from_output is not a plain method")
+        hooked = hooks.is_wrapper(kind.update_from_output)
+        if not hooked and not hooks.wrap(PROGRESS, _STEP, kind, "update_from_output"):
+            hooks.switch_off(PROGRESS, f"{kind.__name__}.update_from_output is not a plain method")
 
 
 FRONT_END = Part(
