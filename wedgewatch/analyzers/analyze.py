@@ -67,7 +67,8 @@ def _could_be_overturned(strands: Strands, finding: Finding) -> bool:
         return True
     if finding.verdict == "healthy":
         troubled = any(blocked.frozen or blocked.failed for blocked in strands.blocked.values())
-        return bool(job.unseen) and (troubled or job.evidence.trigger in ("state", "progress_clock"))
+        partial = bool(job.unseen) or any(member.state == "unknown" for member in job.working)
+        return partial and (troubled or job.evidence.trigger in ("state", "progress_clock"))
     # Ranks that wait for each other do so whatever the others do. Any other answer may lie with the unseen.
     return bool(job.unseen) and finding.cause not in ("cycle", "stopped") and finding.verdict != "dead_rank"
 

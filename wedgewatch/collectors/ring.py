@@ -11,12 +11,12 @@ from zlib import crc32
 
 import msgspec
 
-from wedgewatch.collectors import bounded_waits, redact
-from wedgewatch.collectors import ring_records as decode
+from wedgewatch.collectors import redact
+from wedgewatch.collectors.ring_recording import Tables, as_recording
 from wedgewatch.collectors.ring_records import NS, Names
 from wedgewatch.collectors.ring_status import RingStatus, RingVitals
 from wedgewatch.evidence.base import InputError
-from wedgewatch.evidence.history import TAG_BUCKETS, Channel, Group, Op, Recording
+from wedgewatch.evidence.history import Recording
 from wedgewatch.evidence.process import Process
 from wedgewatch.evidence.stacks import StackDump
 from wedgewatch.recorder import layout
@@ -141,44 +141,8 @@ class RingFile:
         vitals = self._blob(descriptor, layout.VITALS_AT, layout.VITALS_VERSION, RingVitals)
         if vitals.head != words[layout.HEAD]:
             vitals = RingVitals(vitals.left, vitals.hiding)
-        names = self._read_names(descriptor)
-        group_names = Names({serial: entry.name for serial, entry in status.groups.items()})
-        rows = {row[0]: row for row in decode.records(history)}
-        groups, channels = self._groups(counts, group_names, vitals)
-        ops = [decode.as_op(rows[number], names, group_names) for number in sorted(rows)]
-        _update_digests(groups, channels, ops, whole=tail is None)
-        ended = words[layout.EXIT_AT]
-        recording = Recording(
-            stamp=status.stamp,
-            seen_at=now,
-            wall_offset=status.wall_offset,
-            started_at=status.started_at,
-            heartbeat=self.time_of(layout.HEARTBEAT),
-            thawed_at=self.time_of(layout.THAWED_AT),
-            exit=("failed" if words[layout.EXIT_FAILED] else "clean") if ended else None,
-            exit_at=ended * NS,
-            closing_at=self.time_of(layout.CLOSING_AT),
-            gc_since=self.time_of(layout.GC_SINCE) or None,
-            native_at=self.time_of(layout.NATIVE_AT),
-            left=vitals.left,
-            counts_lost=status.counts_lost,
-            thresholds=status.thresholds,
-            clock_off=status.clock_off,
-            switched_off=status.off,
-            threads=decode.threads(words, names, status.pid),
-            groups=groups,
-            channels=channels,
-            plan=[Group(step.name, decode.expand(step.members)) for step in status.plan],
-            feeds=decode.feeds(words, names, now),
-            graces=status.graces,
-            notes=status.notes,
-            raised=status.raised or vitals.raised,
-            waits=decode.waits(words, names, group_names, now),
-            agreements=decode.agreements(agreed, names),
-            ops=ops,
-        )
-        bounded_waits.join_pieces(recording)
-        return recording, vitals
+        tables = Tables(words, status, vitals, self._read_names(descriptor), counts, history, agreed)
+        return as_recording(tables, now, whole=tail is None), vitals
 
     def _history(self, descriptor: int, tail: int | None) -> bytes:
         at, width, length = layout.HISTORY_AT, layout.RECORD_WORDS, self.history
@@ -202,54 +166,6 @@ class RingFile:
             self._names.update(enumerate((line.decode(errors="replace") for line in lines), len(self._names)))
             self._names_read += sum(map(len, lines)) + len(lines)
         return self._names
-
-    def _groups(self, counts: bytes, names: Names, vitals: RingVitals) -> tuple[list[Group], list[Channel]]:
-        groups = {
-            serial: Group(
-                entry.name,
-                decode.expand(entry.members),
-                entry.label,
-                entry.backend,
-                first_seq=entry.first_seq,
-                completed=vitals.completed.get(serial),
-                hides=serial in vitals.hiding,
-                hidden=vitals.hidden.get(serial),
-                native_ops=[_in_group(op, entry.name) for op in vitals.native_ops.get(serial, ())],
-            )
-            for serial, entry in self.status.groups.items()
-        }
-        channels = []
-        for serial, row in decode.channels(counts, names):
-            if isinstance(row, Channel):
-                channels.append(row)
-            else:
-                group = groups[serial]
-                group.entered, group.finished, group.digest, group.threads = row
-        return list(groups.values()), channels
-
-
-def _update_digests(groups: list[Group], channels: list[Channel], ops: list[Op], whole: bool) -> None:
-    """A channel's own word is sure to be current only once its ops have left the history."""
-    latest = {
-        (
-            op.group,
-            op.kind,
-            op.seq,
-            None if op.kind == "collective" else (op.peer, op.tag % TAG_BUCKETS),
-        ): op.digest
-        for op in ops
-        if op.group and op.state != "rejected"
-    }
-    for group in groups:
-        group.digest = latest.get(
-            (group.name, "collective", group.entered, None), group.digest if whole else None
-        )
-    for c in channels:
-        c.digest = latest.get((c.group, c.kind, c.entered, (c.peer, c.tag)), c.digest if whole else None)
-
-
-def _in_group(op: Op, group: str) -> Op:
-    return msgspec.structs.replace(op, group=group)
 
 
 def _latest(descriptor: int, at: int, width: int, length: int, head: int, count: int) -> bytes:

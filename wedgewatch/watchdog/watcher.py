@@ -30,7 +30,7 @@ OPS_IN_A_LOOK = 32
 SCAN_EVERY = 2.0
 CLEAR_AFTER = 1.0  # seconds without a reason for the alarm
 REVISE_AFTER = 2.0
-ABANDONED_AFTER = 5.0  # a claim with no verdict by then is a frozen watcher's
+ABANDONED_AFTER = 20.0  # a claim with no verdict by then is a frozen watcher's, not a slow one's
 KEEP_HELPERS_FOR = 60.0  # beyond stall_after; their last progress still counts until then
 
 

@@ -1,0 +1,106 @@
+"""Puts the parts that were copied from a ring together as a recording."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from wedgewatch.collectors import bounded_waits
+from wedgewatch.collectors import ring_records as decode
+from wedgewatch.collectors.ring_records import NS, Names
+from wedgewatch.collectors.ring_status import RingStatus, RingVitals
+from wedgewatch.evidence.history import TAG_BUCKETS, Channel, Group, Op, Recording
+from wedgewatch.recorder import layout
+
+
+class Tables(NamedTuple):
+    words: "memoryview[int]"  # the header, the feeds and the lanes
+    status: RingStatus
+    vitals: RingVitals
+    names: Names
+    counts: bytes
+    history: bytes
+    agreed: bytes
+
+
+def as_recording(tables: Tables, now: float, whole: bool) -> Recording:
+    """`whole` says that all of the history was copied."""
+    words, status, vitals, names, counts, history, agreed = tables
+    group_names = Names({serial: entry.name for serial, entry in status.groups.items()})
+    rows = {row[0]: row for row in decode.records(history)}
+    groups, channels = _groups(status, counts, group_names, vitals)
+    ops = [decode.as_op(rows[number], names, group_names) for number in sorted(rows)]
+    _update_digests(groups, channels, ops, whole)
+    ended = words[layout.EXIT_AT]
+    recording = Recording(
+        stamp=status.stamp,
+        seen_at=now,
+        wall_offset=status.wall_offset,
+        started_at=status.started_at,
+        heartbeat=words[layout.HEARTBEAT] * NS,
+        thawed_at=words[layout.THAWED_AT] * NS,
+        exit=("failed" if words[layout.EXIT_FAILED] else "clean") if ended else None,
+        exit_at=ended * NS,
+        closing_at=words[layout.CLOSING_AT] * NS,
+        gc_since=words[layout.GC_SINCE] * NS or None,
+        native_at=words[layout.NATIVE_AT] * NS,
+        left=vitals.left,
+        counts_lost=status.counts_lost,
+        thresholds=status.thresholds,
+        clock_off=status.clock_off,
+        switched_off=status.off,
+        threads=decode.threads(words, names, status.pid),
+        groups=groups,
+        channels=channels,
+        plan=[Group(step.name, decode.expand(step.members)) for step in status.plan],
+        feeds=decode.feeds(words, names, now),
+        graces=status.graces,
+        notes=status.notes,
+        raised=status.raised or vitals.raised,
+        waits=decode.waits(words, names, group_names, now),
+        agreements=decode.agreements(agreed, names),
+        ops=ops,
+    )
+    bounded_waits.join_pieces(recording)
+    return recording
+
+
+def _groups(
+    status: RingStatus, counts: bytes, names: Names, vitals: RingVitals
+) -> tuple[list[Group], list[Channel]]:
+    groups = {
+        serial: Group(
+            entry.name,
+            decode.expand(entry.members),
+            entry.label,
+            entry.backend,
+            first_seq=entry.first_seq,
+            completed=vitals.completed.get(serial),
+            hides=serial in vitals.hiding,
+            hidden=vitals.hidden.get(serial),
+            native_ops=[replace(op, group=entry.name) for op in vitals.native_ops.get(serial, ())],
+        )
+        for serial, entry in status.groups.items()
+    }
+    channels = []
+    for serial, row in decode.channels(counts, names):
+        if isinstance(row, Channel):
+            channels.append(row)
+        else:
+            group = groups[serial]
+            group.entered, group.finished, group.digest, group.threads = row
+    return list(groups.values()), channels
+
+
+def _update_digests(groups: list[Group], channels: list[Channel], ops: list[Op], whole: bool) -> None:
+    """A channel's own word is sure to be current only once its ops have left the history."""
+    latest: dict[tuple[object, ...], int | None] = {}
+    for op in ops:
+        if op.group and op.state != "rejected":
+            way = () if op.kind == "collective" else (op.peer, op.tag % TAG_BUCKETS)
+            latest[op.group, op.kind, op.seq, way] = op.digest
+    for group in groups:
+        key = (group.name, "collective", group.entered, ())
+        group.digest = latest.get(key, group.digest if whole else None)
+    for channel in channels:
+        place = (channel.group, channel.kind, channel.entered, (channel.peer, channel.tag))
+        channel.digest = latest.get(place, channel.digest if whole else None)
