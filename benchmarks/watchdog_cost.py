@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from harness import Job
 
 RANKS = 8
-SECONDS = 15
+SECONDS = 20
 NAME_THREADS = """
 ours = [thread.native_id for thread in threading.enumerate() if thread.name.startswith("wedgewatch")]
 (folder / f"threads-{rank}").write_text(" ".join(map(str, ours)))

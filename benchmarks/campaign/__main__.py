@@ -73,7 +73,8 @@ def report(results: list[Result]) -> bool:
     for result in results:
         if not result.right:
             console.print(
-                f"{result.seed} {result.job}: {result.expected}, got {result.at_alarm}, {result.complete}"
+                f"{result.seed} {result.job}: {result.expected}, got {result.at_alarm}, {result.complete};"
+                f" its longest gap between steps was {result.longest_gap:.1f} s"
             )
     return right >= GOAL * len(faulty) and not false_alarms
 

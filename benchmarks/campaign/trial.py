@@ -1,6 +1,7 @@
 """Runs one generated job to its alarm or its end, and sets the verdict beside the truth."""
 
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -36,6 +37,7 @@ class Result:
     complete: tuple[str, list[int]]  # from the specimen, with its stacks and profile
     trigger: str = ""
     seconds: float | None = None  # from the fault to the specimen's manifest
+    longest_gap: float = 0.0  # between two steps before any fault: a noisy machine can really stall a job
 
     @property
     def right(self) -> bool:
@@ -134,6 +136,8 @@ def _observe(plan: Plan, folder: Path, ranks: list[multiprocessing.process.BaseP
     }
     for position in positions.values():
         position["settled"] = time.time() - position.get("at", 0) > 1
+    steps = [float(line) for path in folder.glob("progress") for line in path.read_text().split()]
+    result.longest_gap = max((later - earlier for earlier, later in itertools.pairwise(steps)), default=0.0)
     result.expected = truth.answer(plan, positions)
     return result
 

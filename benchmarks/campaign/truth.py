@@ -38,7 +38,7 @@ def _culprits_of_cycles(positions: dict[int, Position]) -> list[int]:
     def seat(rank: int) -> object:
         """A rank that a broadcast has let through early sits with those that it has not."""
         at = positions[rank]
-        return rank if at["group"] is None else (at["group"],)
+        return rank if at["group"] is None else at["group"]
 
     reach = {rank: awaited(at) if at["settled"] else set() for rank, at in positions.items()}
     for _ in positions:
