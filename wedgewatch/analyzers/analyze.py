@@ -69,6 +69,8 @@ def _could_be_overturned(strands: Strands, finding: Finding) -> bool:
         troubled = any(blocked.frozen or blocked.failed for blocked in strands.blocked.values())
         partial = bool(job.unseen) or any(member.state == "unknown" for member in job.working)
         return partial and (troubled or job.evidence.trigger in ("state", "progress_clock"))
+    if finding.verdict == "straggler" and flight.may_be_passing(finding.culprits):
+        return True
     # Ranks that wait for each other do so whatever the others do. Any other answer may lie with the unseen.
     return bool(job.unseen) and finding.cause not in ("cycle", "stopped") and finding.verdict != "dead_rank"
 

@@ -3,6 +3,7 @@
 from wedgewatch.analyzers import stacks_only
 from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.job import Job
+from wedgewatch.analyzers.member import Member
 from wedgewatch.analyzers.phrases import count, fold_waits
 from wedgewatch.analyzers.strands import Strands
 from wedgewatch.evidence.history import FLIGHT_RECORDER
@@ -13,6 +14,17 @@ _AGAIN = "If the job hangs, dump every rank again while it does, and add `py-spy
 def applies(job: Job) -> bool:
     sources = {member.recording.source for member in job.members if member.recorded}
     return sources == {FLIGHT_RECORDER} and not job.evidence.known_stalled
+
+
+def may_be_passing(culprits: list[Member]) -> bool:
+    """gloo dumps are taken by hand at any moment. With no time, a rank that was briefly late looks stuck."""
+    return any(
+        member.recording.timeless
+        and not member.process.dumps
+        and all(group.backend == "gloo" for group in member.recording.groups)
+        for member in culprits
+        if member.recording.source == FLIGHT_RECORDER
+    )
 
 
 def judge(strands: Strands) -> Finding:
