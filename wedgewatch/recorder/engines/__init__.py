@@ -69,7 +69,7 @@ def why_not_loaded(engine: str) -> str | None:
 
     group, variable = _PLUGINS[engine]
     if "wedgewatch" not in entry_points(group=group).names:
-        return f"The plugin is not registered: run `pip install wedgewatch` in the environment of {engine}."
+        return f"The plugin is not registered: install wedgewatch with pip in the environment of {engine}."
     allowed = os.environ.get(variable)
     # To vLLM an empty list allows none, and to SGLang all.
     if allowed is None or (not allowed and engine == "sglang"):

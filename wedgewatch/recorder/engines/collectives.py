@@ -20,18 +20,20 @@ class _Collective:
 
     def __init__(self, lane: Lane, shape: Shape, nbytes: int) -> None:
         self._lane = lane
-        self._ticket = stamp.enter(lane, shape, nbytes)
         self._slot = lane.free_slots.pop()
-        stamp.show(lane.ring, self._slot, self._ticket)
+        self._ticket = stamp.begin(lane, self._slot, shape, nbytes)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         lane = self._lane
-        lane.ring.words[self._slot.since] = 0
+        if error_type is None:
+            stamp.end(lane, self._slot, self._ticket)
+        else:
+            stamp.fail(lane.ring, self._ticket)
+            lane.ring.words[self._slot.since] = 0
         lane.free_slots.append(self._slot)
-        (stamp.finish if error_type is None else stamp.fail)(lane.ring, self._ticket)
 
 
 def collective(
@@ -56,9 +58,8 @@ def collective(
         # A peer may replay its part inside a graph, uncounted, so on a device the counts prove nothing.
         flags = layout.COLLECTIVE | (layout.DEVICE | layout.MAY_END_UNMET if on_device else 0)
         salt = zlib.crc32(f"{op} {text}".encode())
-        shape = lane.shapes[key] = stamp.shape(
-            lane, channel, names.intern(op), site, flags, names.intern(text), salt=salt
-        )
+        shape = stamp.shape(lane, channel, names.intern(op), site, flags, names.intern(text), salt=salt)
+        lane.remember(key, shape)
     return _Collective(lane, shape, 0 if tensor is None else tensor.nbytes)
 
 
