@@ -81,9 +81,8 @@ static Outcome look_up(Writer *writer, const Hook *hook, const ShapeKey *key, Py
         return DONE;
     }
     uint64_t asked_in = generation;
-    PyObject *object =
-        PyObject_CallMethod(hook->helpers, "shape", "OOOllll", key->method, key->group,
-                            tensor ? tensor : Py_None, key->site, key->peer, key->tag, key->flags);
+    PyObject *object = call_helper(hook, "shape", "(OOOllll)", key->method, key->group,
+                                   tensor ? tensor : Py_None, key->site, key->peer, key->tag, key->flags);
     if (!object)
         return FAILED;
     Outcome outcome = DECLINED;

@@ -11,6 +11,23 @@ Hook *new_hook(vectorcallfunc call, PyObject *in_python)
     return hook;
 }
 
+/* Calls a function of torch_fast. `format` is Py_BuildValue's, for a tuple. */
+PyObject *call_helper(const Hook *hook, const char *name, const char *format, ...)
+{
+    va_list values;
+    va_start(values, format);
+    PyObject *args = Py_VaBuildValue(format, values);
+    va_end(values);
+    /* Python's cache of attributes would keep a fresh copy of the name from each call. */
+    PyObject *interned = args ? PyUnicode_InternFromString(name) : NULL;
+    PyObject *function = interned ? PyObject_GetAttr(hook->helpers, interned) : NULL;
+    PyObject *result = function ? PyObject_CallObject(function, args) : NULL;
+    Py_XDECREF(function);
+    Py_XDECREF(interned);
+    Py_XDECREF(args);
+    return result;
+}
+
 static int hook_traverse(Hook *self, visitproc visit, void *arg)
 {
     Py_VISIT(self->dict);

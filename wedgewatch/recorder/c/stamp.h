@@ -134,6 +134,7 @@ typedef struct {
 } Hook;
 extern PyTypeObject HookType;
 Hook *new_hook(vectorcallfunc call, PyObject *in_python);
+PyObject *call_helper(const Hook *hook, const char *name, const char *format, ...);
 PyObject *hook_progress(PyObject *module, PyObject *in_python);
 PyObject *hook_set_pending(PyObject *module, PyObject *in_python);
 

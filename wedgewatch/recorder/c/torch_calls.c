@@ -25,8 +25,8 @@ static void report_error(Writer *writer, Hook *hook, const char *helper, const T
     if (writer != active_writer)
         return;
     PyObject *error = take_error();
-    PyObject *result = PyObject_CallMethod(hook->helpers, helper, "NKO", ticket_as_tuple(ticket),
-                                           (unsigned long long)ticket->record.nbytes, error);
+    PyObject *result = call_helper(hook, helper, "(NKO)", ticket_as_tuple(ticket),
+                                   (unsigned long long)ticket->record.nbytes, error);
     if (result) {
         Py_DECREF(result);
         raise_again(error);
@@ -49,7 +49,7 @@ static PyObject *in_python(Hook *hook, PyObject *const *args, size_t nargsf, PyO
         Py_DECREF(writer);
     }
     if (PyErr_Occurred()) {
-        PyObject *result = PyObject_CallMethod(hook->helpers, "raise_if_programs_own", "(N)", take_error());
+        PyObject *result = call_helper(hook, "raise_if_programs_own", "(N)", take_error());
         if (!result)
             return NULL;
         Py_DECREF(result);
@@ -75,7 +75,7 @@ static Outcome find_call_slot(Writer *writer, Hook *hook, Py_ssize_t *slot)
         return DONE;
     }
     uint64_t asked_in = generation;
-    PyObject *at = PyObject_CallMethod(hook->helpers, "call_slot", NULL);
+    PyObject *at = call_helper(hook, "call_slot", "()");
     if (!at)
         return FAILED;
     Outcome outcome = DECLINED;
@@ -164,8 +164,7 @@ PyObject *call_wait(PyObject *self, PyObject *const *args, size_t nargsf, PyObje
     else
         report_error(writer, hook, "wait_raised", &ticket);
     if (result && ticket.shape.any_source && writer == active_writer) {
-        PyObject *done =
-            PyObject_CallMethod(hook->helpers, "credit_source", "NO", ticket_as_tuple(&ticket), args[0]);
+        PyObject *done = call_helper(hook, "credit_source", "(NO)", ticket_as_tuple(&ticket), args[0]);
         if (!done)
             Py_CLEAR(result);
         Py_XDECREF(done);
