@@ -105,7 +105,7 @@ def worker(variant: str, folder: str) -> None:
     if variant in ("python", "c"):
         from wedgewatch.recorder import state, torch_device
 
-        wedgewatch.install(run_dir=folder)
+        wedgewatch.install(run_dir=folder, stall_after=1e6)  # `set_pending` is timed with no progress
         with mock.patch("torch.cuda.is_initialized", return_value=True):
             torch_device.hook_if_initialised(torch)
         torch_device._noted_devices.add(-1)
@@ -199,8 +199,8 @@ def main(chosen: list[str], turns: int, rounds: int) -> None:
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=40, help="for each case in each round")
-    parser.add_argument("--rounds", type=int, default=5, help="each starts new processes")
+    parser.add_argument("--turns", type=int, default=25, help="for each case in each round")
+    parser.add_argument("--rounds", type=int, default=3, help="each starts new processes")
     parser.add_argument("--case", action="append", choices=CASES, help="beside all_reduce; by default all")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
