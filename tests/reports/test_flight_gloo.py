@@ -87,6 +87,7 @@ class TestInBothForms:
     def test_waits_across_overlapping_groups_end_at_the_late_rank(self, dumps, form):
         verdict = wedgewatch.triage(dumps / "chain" / form)
         assert (verdict.verdict, verdict.culprits) == ("straggler", [3])
+        assert verdict.confidence == "weak"  # nothing shows that rank 3 was more than briefly late
         assert [process(verdict, rank).waits_on for rank in range(3)] == [["rank1"], ["rank2"], ["rank3"]]
         assert mentions(verdict.missing, "gloo's sends and receives")
 
