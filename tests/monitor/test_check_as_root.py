@@ -78,7 +78,8 @@ def test_root_writes_where_it_chose_follows_no_link_and_stops_the_users_job(laun
     os.mkfifo(their_folder / "1-fifo.ring")
     (their_folder / "2-link.ring").symlink_to(precious)
     found = report(wedgewatch(*command, "--action", "stop", env=home))
-    assert found["jobs"][0]["stopped"] and not any(is_alive(ring.status.pid) for ring in live.rings)
+    assert found["jobs"][0]["stopped"], found["jobs"][0]["notes"]
+    assert not any(is_alive(ring.status.pid) for ring in live.rings)
     assert found["jobs"][0]["specimen"] == str(specimen)
     assert [line.partition(": ")[0] for line in found["problems"]] == [
         f"{their_folder}/{name}" for name in ("1-fifo.ring", "2-link.ring")
