@@ -20,7 +20,6 @@ from server import API_KEY, Failure, Server
 
 CHUNK = "32"
 COST_LIMIT = 0.005
-UNSTAMPED_HOOKS = 4  # in a step of each process: the counts of pending work and of progress
 FLAGS = {
     "vllm": ("--pipeline-parallel-size", "--tensor-parallel-size", "--max-num-batched-tokens"),
     "sglang": ("--pp-size", "--tp-size", "--chunked-prefill-size"),
@@ -74,13 +73,15 @@ class Campaign:
         return f"{len(scenarios.PROMPTS)} prompts"
 
     def hook_cost(self, server):
-        stamps, step = scenarios.ops_in_a_step(server)
-        ops = stamps + UNSTAMPED_HOOKS * len(server.pids(*scenarios.RANKS, *scenarios.HELPERS))
-        share = ops * self.stamp_cost / step
+        """A token passes through the stages in turn, and the ranks of one stage work side by side."""
+        stages, step = scenarios.ops_in_a_step(server)
+        on_path, in_all = sum(map(max, stages)), sum(map(sum, stages))
+        share = self.stamp_cost / step
         line = (
-            f"{ops:.0f} ops x {self.stamp_cost * 1e6:.1f} µs = {share:.2%} of a step of {step * 1e3:.0f} ms"
+            f"{on_path:.0f} ops x {self.stamp_cost * 1e6:.1f} µs = {on_path * share:.2%} of a step of"
+            f" {step * 1e3:.0f} ms; all processes together, {in_all:.0f} ops = {in_all * share:.2%}"
         )
-        scenarios.require(share <= COST_LIMIT, line)
+        scenarios.require(on_path * share <= COST_LIMIT, line)
         return line
 
     def run(self):

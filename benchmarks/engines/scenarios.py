@@ -17,6 +17,7 @@ RANKS = ("::Worker", "::scheduler")
 HELPERS = ("::EngineCore", "::detokenizer")
 VERDICT_WITHIN = 25.0
 STALL_AFTER = 20.0
+UNSTAMPED_HOOKS = 4  # in a step of each process: the counts of pending work and of progress
 LONG = 900  # tokens, so that the request is still running when the fault comes
 
 
@@ -110,10 +111,11 @@ def privacy(server):
 
 
 def ops_in_a_step(server):
-    """The stamps of all the processes together, and the seconds, for one token of a lone request."""
+    """For one token of a lone request: each process's ops by its stage, and the seconds."""
 
     def stamps():
-        return sum(p.recording.ops[-1].number for p in server.evidence().processes if p.recording.ops)
+        declared = [process for process in server.evidence().processes if process.role]
+        return {p.pid: (p, p.recording.ops[-1].number if p.recording.ops else 0) for p in declared}
 
     request = Request(server, PROMPTS[0], LONG).await_tokens()
     before, first = stamps(), len(request.times)
@@ -121,8 +123,12 @@ def ops_in_a_step(server):
     after, last = stamps(), len(request.times)
     request.cancel()
     await_idle(server)
+    stages = {}
+    for pid, (process, count) in after.items():
+        ops = (count - before[pid][1]) / (last - first) + UNSTAMPED_HOOKS
+        stages.setdefault((process.role, process.position.get("pp")), []).append(ops)
     step = statistics.median(b - a for a, b in zip(request.times, request.times[1:], strict=False))
-    return (after - before) / (last - first), step
+    return list(stages.values()), step
 
 
 class Wedge:
