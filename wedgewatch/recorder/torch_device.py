@@ -6,6 +6,7 @@ They are hooked only once the program has initialised CUDA, and they never wait 
 import functools
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from wedgewatch.recorder import layout, patches, state
@@ -57,7 +58,27 @@ def _stamped(name: str, kind: int, applies: Callable[..., bool], original: Funct
         with Block(name, kind):
             return original(*args, **kwargs)
 
-    return device_call
+    return _TensorMethod(device_call, original) if name.startswith("Tensor.") else device_call
+
+
+class _TensorMethod:
+    """Equal to the method that it replaces: tensor subclasses look that up in tables made before we came."""
+
+    def __init__(self, call: Function, original: Function) -> None:
+        # dynamo knows a tensor's bound method by its name.
+        self._call, self._original = functools.wraps(original)(call), original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __get__(self, tensor: Any, _: type | None = None) -> Function:
+        return self if tensor is None else MethodType(self._call, tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
 
 
 def hook_if_initialised(torch: Any) -> None:
