@@ -121,7 +121,7 @@ STAND_IN_CUDA = """
     assert t.sum().item() == 4 and value.to(torch.float64).dtype == torch.float64
     torch.cuda.CUDAGraph.replay(None)  # replay
     torch.cuda.synchronize()
-    assert torch.compile(lambda x: x.to(torch.float64).cpu() + 1, fullgraph=True, backend="eager")(t).tolist() == [2] * 4
+    assert torch.compile(lambda x: torch.Tensor.cpu(x.to(torch.float64)) + 1, fullgraph=True, backend="eager")(t).tolist() == [2] * 4
     torch.nn.UninitializedParameter().to(torch.float64)  # allowed by a list of the methods as they were
     assert torch.Tensor.item in {plain_item} and bool(t[0]) and torch.Tensor.cpu(t) is t
     flag(rank); forever()

@@ -67,8 +67,11 @@ class _TensorMethod:
     def __init__(self, call: Function, original: Function) -> None:
         # dynamo knows a tensor's bound method by its name.
         self._call, self._original = functools.wraps(original)(call), original
+        self._name = original.__name__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if state.tracing():  # dynamo lists Tensor's builtin methods, but knows any of them as an attribute
+            return getattr(args[0], self._name)(*args[1:], **kwargs)
         return self._call(*args, **kwargs)
 
     def __get__(self, tensor: Any, _: type | None = None) -> Function:
