@@ -224,7 +224,7 @@ def test_a_rank_killed_before_it_joins(launch):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_a_rank_that_never_arrives(launch, call, ranks):
     early = "rank == 1 and forever()" if call == "join()" else ""
-    verdict = launch(f"ww.set_pending(1)\n{early}\n{call}  # joining", ranks, join=False).alarm()
+    verdict = launch(f"{early}\nww.set_pending(1)\n{call}  # joining", ranks, join=False).alarm()
     assert (verdict.verdict, verdict.culprits) == ("straggler", [1])
     assert ("init_process_group" if early else "new_group") in verdict.summary
 

@@ -15,6 +15,7 @@ from wedgewatch.collectors.ring_status import RingStatus
 from wedgewatch.evidence.process import Process, RunState, Status
 from wedgewatch.recorder import layout
 
+STARVED_BELOW = 0.05  # of a core
 _STATES: dict[bytes, RunState] = {
     b"R": "running",
     b"D": "disk",
@@ -107,6 +108,8 @@ def measure_usage(process: Process, seconds: float) -> Status:
     status.cpu_cores = round((after.cpu - before.cpu) / elapsed, 3)
     status.run_queue_share = round((after.queued - before.queued) / elapsed, 3)
     status.major_faults_per_s = round((after.major_faults - before.major_faults) / elapsed, 1)
+    if first.state == status.state == "running" and status.cpu_cores < STARVED_BELOW:
+        status.run_queue_share = 1 - status.cpu_cores  # the kernel adds a wait up only when it ends
     if first.state == status.state == "stopped":
         status.stopped_for = elapsed
     status.command = redact_command(psutil.Process(pid).cmdline())
