@@ -49,7 +49,7 @@ def run(run_dir: Path | None) -> Iterator[Result]:
         with _wedged_job(run_dir, with_torch=False) as (job, verdict):
             yield from _on_a_wedge(job, verdict)
     except (_NoAlarm, OSError) as error:
-        fix = f"{sys.executable} -m pip install --force-reinstall wedgewatch"
+        fix = f"{sys.executable} -m pip install --force-reinstall PATH/TO/wedgewatch"
         yield Result(
             "ring", "failed", f"Two waiting processes did not raise an alarm: {error}", {ANYWHERE: fix}
         )
@@ -68,7 +68,7 @@ def _hooks(job: LiveJob) -> Result:
     off = {f"{part} is off: {why}" for ring in job.rings for part, why in ring.status.off.items()}
     off |= {f"{name} left no stamp" for name in ("all_reduce", "recv") if name not in ops}
     if off:
-        fix = f"{sys.executable} -m pip install --upgrade wedgewatch"
+        fix = f"{sys.executable} -m pip install --upgrade PATH/TO/NEWER/wedgewatch"
         return Result("hooks", "warning", f"With {torch}, {'; '.join(sorted(off))}.", {ANYWHERE: fix})
     return Result("hooks", "ok", f"Two gloo ranks on {torch} stamped their all_reduce and recv.")
 
