@@ -1,6 +1,7 @@
 """`check` on real jobs with rings. Each is given its run folder, so it looks at nothing else."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -25,7 +26,9 @@ from monitor_jobs import (
 
 import wedgewatch as ww
 from wedgewatch.collectors import specimen
+from wedgewatch.collectors.ring import RingFile
 from wedgewatch.collectors.run_folder import RunFolder
+from wedgewatch.recorder import layout
 from wedgewatch.watchdog.episodes import Episode
 
 
@@ -156,6 +159,37 @@ def test_a_busy_job_that_was_asked_to_end_is_no_news(launch):
     job.process.terminate()
     job.wait()
     assert check(job).returncode == 0 and not job.specimens()
+
+
+ASKED_TO_END = """
+import os, sys, wedgewatch
+from wedgewatch.recorder import lifecycle
+from wedgewatch.watchdog.watcher import Watcher
+Watcher.tick = id  # or each job would sweep up after the earlier ones
+for name in sys.argv[1:]:
+    if not os.fork():
+        wedgewatch.install(job=name); wedgewatch.set_pending(1); lifecycle.mark_closing(); os._exit(0)
+    os.wait()
+"""
+
+
+def test_all_but_the_latest_rings_of_ended_jobs_become_specimens_unless_nothing_may_be_written(tmp_path):
+    run_dir, specimens = tmp_path / "run", tmp_path / "specimens"
+    names = [f"job{n}" for n in range(5)]
+    env = environment(WEDGEWATCH_RUN_DIR=str(run_dir))
+    subprocess.run([sys.executable, "-c", ASKED_TO_END, *names], env=env, check=True)
+    for path in run_dir.glob("*.ring"):  # as if they had ended a while ago
+        heartbeat = RingFile(path).words[layout.HEARTBEAT] - 10**10
+        with open(path, "r+b") as ring:
+            os.pwrite(ring.fileno(), heartbeat.to_bytes(8, "little"), 8 * layout.HEARTBEAT)
+
+    def left_after(*flags):
+        assert wedgewatch("check", "--run-dir", run_dir, "--specimen-dir", specimens, *flags).returncode == 0
+        return sorted(job.name for job in RunFolder(run_dir).jobs())
+
+    assert left_after("--dry-run") == left_after("--action", "log") == names
+    assert left_after() == names[2:]
+    assert sorted(ww.triage(path).job for path in specimens.iterdir()) == names[:2]
 
 
 def test_a_hung_driver_and_a_hung_receiver_cost_neither_the_verdict_nor_the_deadline(launch):

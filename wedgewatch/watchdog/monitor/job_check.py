@@ -81,12 +81,17 @@ class JobCheck:
         """Whether it has ended, and there is nothing more to say of it."""
         return self._ended and (self.report.state == "ok" or bool(self._captured()))
 
-    def remove_if_spent(self) -> None:
-        spent = self._gone and (self._captured() or not self._work_is_left)
+    def may_be_cleared(self) -> bool:
         last_sign = max(ring.time_of(layout.HEARTBEAT) for ring in self._job.rings)
-        if spent and time.monotonic() - last_sign > SETTLED_AFTER and not self._request.settings.dry_run:
+        settled = time.monotonic() - last_sign > SETTLED_AFTER
+        return self._gone and settled and not self._request.settings.dry_run
+
+    def remove_if_spent(self) -> bool:
+        spent = bool(self._captured()) or not self._work_is_left
+        if spent:
             with self._writing():
                 self._job.remove()
+        return spent
 
     def follow_episode(self) -> None:
         announced = self._episode is not None and self._episode.record.verdict is not None

@@ -10,6 +10,7 @@ from wedgewatch.collectors import host_folders
 from wedgewatch.collectors.run_folder import RunFolder
 from wedgewatch.evidence.base import InputError
 from wedgewatch.recorder import layout
+from wedgewatch.watchdog import leftovers
 from wedgewatch.watchdog.monitor.job_check import JobCheck
 from wedgewatch.watchdog.monitor.results import JobReport, Part, Request
 
@@ -29,15 +30,15 @@ def check_folder(path: Path, request: Request, earlier: dict[str, JobReport]) ->
         with contextlib.suppress(ValueError):  # the limit is lower already
             resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
     folder = RunFolder(path if ours else _HERE)
-    checks = []
+    checks, uncaptured = [], []
     for job in host_folders.vetted_jobs(folder):
         try:
             check = JobCheck(job, request, earlier, trusted=ours and job.rings[0].owner == os.geteuid())
-            if check.is_history():
-                check.remove_if_spent()
-            else:
+            if not check.is_history():
                 checks.append(check)
                 yield Part(check.report)
+            elif check.may_be_cleared() and not check.remove_if_spent():
+                uncaptured.append(job)
         except Exception as error:  # whatever one ring holds, the other jobs are still judged
             reason = str(error) if isinstance(error, InputError) else f"it can't be judged: {error!r}"
             folder.problems.append(f"{job.rings[0].path}: {reason}")
@@ -55,6 +56,9 @@ def check_folder(path: Path, request: Request, earlier: dict[str, JobReport]) ->
             except (InputError, FileNotFoundError) as error:
                 check.report.notes.append(f"Its rings went away during the check: {error}")
             yield Part(check.report)
+    if ours and request.settings.action != "log":
+        for problem in leftovers.sweep(uncaptured, request.settings)[:1]:
+            yield Part(problem=problem)
 
 
 def _ring_named_in(problem: str) -> str:
