@@ -221,14 +221,35 @@ def test_a_receive_posted_long_ahead_is_no_wedge(judge):
     assert not judge(flat(programs).run().dumps()).wedged
 
 
+def as_gloo(dumps):
+    for dump in dumps.values():
+        dump["pg_config"] = {"": {"ranks": str(list(dumps))}}
+        for entry in dump["entries"]:
+            entry.update(profiling_name="gloo:barrier", state="scheduled")
+    return dumps
+
+
+@pytest.mark.parametrize(
+    ("late_rank", "late_ms", "late_ops", "culprits"),
+    [(2, 50, range(30), []), (1, 50, range(30), [2]), (2, 10, range(30), [2]), (2, 90, (0, 7, 8), [2])],
+)
+def test_untimed_gloo_dumps_that_end_at_a_rank_that_is_often_late_show_no_wedge(
+    judge, late_rank, late_ms, late_ops, culprits
+):
+    dumps = as_gloo(flat({rank: [Call("0")] * (20 if rank == 2 else 21) for rank in range(4)}).run().dumps())
+    for rank, dump in dumps.items():
+        for op, entry in enumerate(dump["entries"]):
+            late = late_ms if rank == late_rank and op in late_ops else 0
+            entry["time_created_ns"] += (100 * op + late) * 10**6
+    verdict = judge(dumps, after=3600)
+    assert (verdict.verdict, verdict.culprits) == ("straggler" if culprits else "inconclusive", culprits)
+    assert mentions(verdict.evidence, "end at rank 2", "also waited") == (not culprits)
+
+
 def test_a_ranks_gloo_dump_shows_where_it_waits_while_its_nccl_dump_shows_nothing(tmp_path):
     groups = {"0": ("default_pg", (0, 1, 2)), "1": ("tp", (0, 1))}
     nccl = Model(groups, {0: [Call("0"), Call("1")], 1: [Call("0")], 2: [Call("0")]}).run().dumps()
-    gloo = flat({0: [Call("0")] * 2, 1: [Call("0")] * 2, 2: [Call("0")]}).run().dumps()
-    for dump in gloo.values():
-        dump["pg_config"] = {"": {"ranks": "[0, 1, 2]"}}
-        for entry in dump["entries"]:
-            entry.update(profiling_name="gloo:barrier", state="scheduled")
+    gloo = as_gloo(flat({0: [Call("0")] * 2, 1: [Call("0")] * 2, 2: [Call("0")]}).run().dumps())
     assert wedgewatch.triage(save(tmp_path / "nccl", nccl, as_json=True)).culprits == [1]
     save(tmp_path / "gloo", gloo, as_json=True)
     assert wedgewatch.triage(tmp_path).culprits == [2]

@@ -6,6 +6,7 @@ from wedgewatch.collectors.sources import limits
 from wedgewatch.collectors.sources.base import Found
 from wedgewatch.collectors.sources.flight import ranks, unpickle
 from wedgewatch.collectors.sources.flight.dump import Dump
+from wedgewatch.collectors.sources.flight.habits import usual_lateness
 from wedgewatch.collectors.sources.flight.lineup import Traces
 from wedgewatch.collectors.sources.flight.timing import read_timing
 from wedgewatch.collectors.sources.flight.trace import Trace
@@ -38,6 +39,8 @@ def add_recordings(files: list[Found]) -> None:
     silent = _sole_missing_rank(traces, waits)
     shown = timing.taken_at is not None or silent is not None or _show_stuck_work(waits)
     told = any(found.known_stalled for found in files)
+    if timing.taken_at is None and not timing.moving and _rest_on_gloo_dumps_alone(files, dumps):
+        timing.moving = usual_lateness(traces, waits)
     stalled = told or waits.mismatched or (shown and not timing.moving)
     latest = max(dump.latest for dump in dumps)
     for rank, trace in traces.of.items():
@@ -55,6 +58,12 @@ def add_recordings(files: list[Found]) -> None:
     if stalled and timing.taken_at is None and not (told or waits.mismatched):
         first.problems.append("the time of the dumps: the verdict takes it that the job was hanging by then")
     first.problems += _gaps(traces, dumps)
+
+
+def _rest_on_gloo_dumps_alone(files: list[Found], dumps: list[Dump]) -> bool:
+    """NCCL's are written at a timeout, but these by hand at any moment."""
+    stacks = any(process.dumps for found in files for process in found.processes.values())
+    return not stacks and not any(dump.on_device for dump in dumps)
 
 
 def _show_stuck_work(waits: Waits) -> bool:
