@@ -1,7 +1,7 @@
 """Waits that every peer has met and that still don't finish: the fault is in a device or a transport."""
 
 from wedgewatch.analyzers.finding import Finding
-from wedgewatch.analyzers.gpu import GpuState, gpu_state, gpus_of
+from wedgewatch.analyzers.gpu import GpuState, gpu_state
 from wedgewatch.analyzers.member import Member
 from wedgewatch.analyzers.phrases import at, fold_waits, how_long, sentence, verb, who
 from wedgewatch.analyzers.strands import Blocked, Strands
@@ -10,7 +10,7 @@ from wedgewatch.analyzers.strands import Blocked, Strands
 def describe(strands: Strands, inside: list[Blocked]) -> Finding:
     job = strands.job
     members = list(dict.fromkeys(blocked.member for blocked in inside))
-    gpus = {member: gpus_of(member.process, job.evidence.gpus) for member in job.members}
+    gpus = {member: job.gpus.of(member.process) for member in job.members}
     states: dict[Member, set[GpuState]] = {
         member: set(map(gpu_state, gpus[member])) for member in job.members
     }
@@ -22,7 +22,7 @@ def describe(strands: Strands, inside: list[Blocked]) -> Finding:
     spinning = [member for member in job.members if "spinning" in states[member]]
     quiet = [member for member in members if states[member] == {"idle"}] if spinning else []
     computing = [member for member in members if "computing" in states[member]]
-    if stalled := list(dict.fromkeys(faulty or behind or quiet)):
+    if stalled := dict.fromkeys(faulty or behind or quiet):
         why = (
             "reports a fault"
             if faulty
@@ -32,7 +32,7 @@ def describe(strands: Strands, inside: list[Blocked]) -> Finding:
         )
         theirs = fold_waits(job, [blocked for blocked in inside if blocked.member in stalled], most=2)
         summary = f"The device or transport of {who(stalled)} {why}: {theirs}."
-        finding = Finding("straggler", "device", "likely", summary, stalled)
+        finding = Finding("straggler", "device", "likely", summary, list(stalled))
         finding.may_pass = set(stalled) <= set(computing)
     elif computing:
         summary = (

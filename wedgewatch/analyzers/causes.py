@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from wedgewatch.analyzers import frames
-from wedgewatch.analyzers.gpu import gpu_state, gpus_of
+from wedgewatch.analyzers.gpu import gpu_state
 from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.member import FROZEN_AFTER, Member
 from wedgewatch.analyzers.phrases import at, duration, listed, short_site
@@ -106,7 +106,7 @@ def _unstarted(job: Job, member: Member) -> Cause | None:
 
 def is_computing(job: Job, member: Member) -> bool:
     """A long prefill looks like a wedge from outside, and must never be stopped."""
-    if gpus := gpus_of(member.process, job.evidence.gpus):
+    if gpus := job.gpus.of(member.process):
         return any(gpu_state(gpu) == "computing" for gpu in gpus)
     samples, status = _samples(member, None), member.process.status
     in_torch = sum(

@@ -1,27 +1,26 @@
 """Ranks that are gone, and which of them went first."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from wedgewatch.analyzers.clock import SHUTDOWN_GRACE, Clock, work_is_left
+from wedgewatch.analyzers.failures import (
+    Failure,
+    against,
+    blamed,
+    caused_by,
+    ended_soon_after_failing,
+    failure_of,
+)
 from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.member import FROZEN_AFTER, HEARTBEAT_PERIOD, Member
 from wedgewatch.analyzers.phrases import at, fold_waits, op_name, sentence, verb, who
 from wedgewatch.analyzers.strands import Strands
-from wedgewatch.evidence.history import Op
 
 MISSED_AFTER = 2.0  # seconds of pending work that show a death to be no part of a normal end
-FAILURE_KILLS_WITHIN = 10.0
 FAILURES_AT_ONCE = 1.0
-
-
-@dataclass
-class Failure:
-    member: Member
-    op: Op
-    ago: float
-    peers: list[Member]  # any of which could have caused it
 
 
 def find(strands: Strands, clocks: list[Clock]) -> Finding | None:
@@ -30,25 +29,19 @@ def find(strands: Strands, clocks: list[Clock]) -> Finding | None:
     if not gone:
         return None
     failures = sorted(
-        filter(None, (_failure(strands, member) for member in job.members)), key=lambda f: -f.ago
+        filter(None, (failure_of(strands, member) for member in job.members)), key=lambda f: -f.ago
     )
     # A rank that fails an op and then ends is a casualty, and the fault lies with whom it failed against.
     casualties = {f.member for f in failures if f.op.kind != "waiting" or any(peer.gone for peer in f.peers)}
-    casualties = {member for member in casualties if not member.gone or _ended_soon_after_failing(member)}
+    casualties = {member for member in casualties if not member.gone or ended_soon_after_failing(member)}
     suspects = {member: None for member in gone if member not in casualties}
-    failures = [
-        f for f in failures if any(peer in suspects and _could_have_caused(peer, f) for peer in f.peers)
-    ]
+    failures = caused_by(failures, suspects)
     first_failure = failures[0].ago if failures else None
-    candidates = [member for member in suspects if not _shut_down(job, member, first_failure)]
-    blamed = {
-        peer
-        for f in failures
-        if f.ago >= failures[0].ago - FAILURES_AT_ONCE
-        for peer in _blamed(job, f, suspects)
-    }
-    missed = [member for member in candidates if member in blamed or _is_awaited(strands, member)]
-    missed = missed or [member for member in candidates if _leaves_work_pending(job, member, clocks)]
+    closings = _closings(job)
+    candidates = [member for member in suspects if not _shut_down(closings, member, first_failure)]
+    accused = blamed(job, [f for f in failures if f.ago >= failures[0].ago - FAILURES_AT_ONCE], suspects)
+    missed = [member for member in candidates if member in accused or _is_awaited(strands, member)]
+    missed = missed or _leaving_work_pending(job, candidates, clocks)
     # A clean exit is a normal end, unless it left work undone.
     has_work = any(clock.pending for clock in clocks) or work_is_left(job)
     fed = any(clock.fed for clock in clocks)
@@ -60,67 +53,39 @@ def find(strands: Strands, clocks: list[Clock]) -> Finding | None:
     finding = _describe(strands, first, failures)
     if not culprits:
         finding.alarm, finding.confidence = None, "likely"
-    if later := [member for member in gone if member not in first]:
+    named = set(first)
+    if later := [member for member in gone if member not in named]:
         finding.evidence.append(sentence(f"{who(later)} ended afterwards"))
     return finding
 
 
 def timed_out(strands: Strands) -> list[Member]:
     """The ranks that ended soon after a long wait for a live peer failed. The fault lies further on."""
-    found = []
-    for member in strands.job.members:
-        failure = _failure(strands, member) if member.gone and member.needed else None
-        if failure is None or failure.op.kind == "waiting" or not _ended_soon_after_failing(member):
-            continue
-        waited = (failure.op.ended or 0.0) - (failure.op.waited or failure.op.ended or 0.0)
-        # A wait also fails when its peer leaves, as at the end of every idle server.
-        left = [
-            p for p in failure.peers if not p.failure and (p.gone or p.recording.exit or p.recording.left)
-        ]
-        if waited >= FROZEN_AFTER and not left and not _shut_down(strands.job, member, failure.ago):
-            found.append(member)
-    return found
+    job = strands.job
+    ended = (m for m in job.members if m.gone and m.needed and ended_soon_after_failing(m))
+    failures = [f for member in ended if (f := failure_of(strands, member)) and f.op.kind != "waiting"]
+    if not failures:
+        return []
+    # A wait also fails when its peer leaves, as at the end of every idle server.
+    left = {m for m in job.members if not m.failure and (m.gone or m.recording.exit or m.recording.left)}
+    deserted, closings = set(against(failures, left)), _closings(job)
+    return [
+        f.member
+        for f in failures
+        if (f.op.ended or 0.0) - (f.op.waited or f.op.ended or 0.0) >= FROZEN_AFTER
+        and f not in deserted
+        and not _shut_down(closings, f.member, f.ago)
+    ]
 
 
-def _ended_soon_after_failing(member: Member) -> bool:
-    return (
-        member.failure is not None and member.last_sign - (member.failure.ended or 0.0) < FAILURE_KILLS_WITHIN
-    )
+def _closings(job: Job) -> list[float]:
+    """How long ago each orderly shutdown began, the latest first."""
+    return sorted(m.age(m.recording.closing_at) for m in job.members if m.recording.closing_at)
 
 
-def _failure(strands: Strands, member: Member) -> Failure | None:
-    if (op := member.failure) is None:
-        return None
-    view = strands.job.view(member, op.group)
-    if op.kind == "waiting":
-        peers = strands.needs.of(member, op).absent
-    elif op.kind != "collective" and op.peer is not None:
-        peers = strands.job.find(member, op.peer)
-    else:
-        peers = view.members if view else []
-    return Failure(member, op, member.age(op.ended or 0.0), peers)
-
-
-def _could_have_caused(peer: Member, failure: Failure) -> bool:
-    """A process that exits by itself may close its groups well before it is gone."""
-    lingers = FAILURE_KILLS_WITHIN if peer.recording.exit and failure.op.group else HEARTBEAT_PERIOD
-    return peer is not failure.member and peer.age(peer.last_sign) > failure.ago - lingers
-
-
-def _blamed(job: Job, failure: Failure, suspects: dict[Member, None]) -> list[Member]:
-    peers = [peer for peer in failure.peers if peer in suspects and _could_have_caused(peer, failure)]
-    view = job.view(failure.member, failure.op.group)
-    if view is None or failure.op.kind != "collective":
-        return peers
-    seq = failure.op.seq + view.shift(failure.member)
-    raised = [peer for peer in peers if peer.recording.exit == "failed"]
-    return raised or [peer for peer in peers if view.entered(peer) < seq] or peers
-
-
-def _shut_down(job: Job, member: Member, first_failure: float | None) -> bool:
+def _shut_down(closings: list[float], member: Member, first_failure: float | None) -> bool:
     went_ago = first_failure if first_failure is not None else member.age(member.last_sign + HEARTBEAT_PERIOD)
-    closings = (other.age(other.recording.closing_at) for other in job.members if other.recording.closing_at)
-    return any(went_ago <= closed_ago < went_ago + SHUTDOWN_GRACE for closed_ago in closings)
+    return bisect_left(closings, went_ago) < bisect_left(closings, went_ago + SHUTDOWN_GRACE)
 
 
 def _is_awaited(strands: Strands, member: Member) -> bool:
@@ -129,17 +94,21 @@ def _is_awaited(strands: Strands, member: Member) -> bool:
     return member in strands.waited_on
 
 
-def _leaves_work_pending(job: Job, member: Member, clocks: list[Clock]) -> bool:
-    went_ago = member.age(member.last_sign)
-
-    def outlived_it(other: Member) -> bool:
+def _leaving_work_pending(job: Job, candidates: list[Member], clocks: list[Clock]) -> list[Member]:
+    def ran_until(other: Member) -> float:
         margin = 0.0 if other.recording.exit == "failed" else MISSED_AFTER
-        return (other.age(other.last_sign) if other.gone else 0.0) + margin < went_ago
+        return (other.age(other.last_sign) if other.gone else 0.0) + margin
 
-    stalled = any(
-        c.pending and c.progress_age >= min(went_ago, MISSED_AFTER) and member in c.members for c in clocks
-    )
-    return stalled and member.recording.exit != "clean" and any(map(outlived_it, job.working))
+    outlived_if_before = min(map(ran_until, job.working), default=math.inf)
+    busy = sorted((clock for clock in clocks if clock.pending), key=lambda clock: clock.progress_age)
+    longest_stall = {member: clock.progress_age for clock in busy for member in clock.members}
+    return [
+        member
+        for member in candidates
+        if member.recording.exit != "clean"
+        and (went_ago := member.age(member.last_sign)) > outlived_if_before
+        and longest_stall.get(member, -math.inf) >= min(went_ago, MISSED_AFTER)
+    ]
 
 
 def _went_first(
@@ -150,7 +119,8 @@ def _went_first(
     # A rank that has run on for a while shows that no launcher has acted, so every death is its own.
     latest_death = min(member.age(member.last_sign) for member in candidates)
     if any(member.silence < latest_death - 2 * HEARTBEAT_PERIOD for member in survivors):
-        missed = [member for member in candidates if member in missed or member.recording.exit != "clean"]
+        known = set(missed)
+        missed = [member for member in candidates if member in known or member.recording.exit != "clean"]
     earliest = max(member.age(member.last_sign) for member in missed)
     preferences: tuple[Callable[[Member], bool], ...] = (
         lambda m: first_failure is None or m.age(m.last_sign) >= first_failure - HEARTBEAT_PERIOD / 10,
@@ -175,13 +145,13 @@ def _describe(strands: Strands, first: list[Member], failures: list[Failure]) ->
         cause, fate = "exited", f"exited with code {status.exit_code}"
     else:
         cause, fate = "killed", f"{verb(first, 'is', 'are')} gone, with no clean exit"
-    failed = [(f.member, f.op) for f in failures if not set(first).isdisjoint(f.peers)]
+    failed = against(failures, set(first))
     needs = {need for dead in first for need in strands.waited_on.get(dead, ())}
     waits = [
         blocked for blocked in strands.blocked.values() if blocked.need in needs and not blocked.member.gone
     ]
     if failed:
-        other, op = failed[0]
+        other, op = failed[0].member, failed[0].op
         effect = (
             f"{who([other])} failed against {verb(first, 'it', 'them')} in"
             f" {op_name(job, other, op)}{at(op.site)}"

@@ -1,5 +1,6 @@
 """Tell a GPU that spins on a peer from one that computes or is idle."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
 
@@ -66,6 +67,26 @@ def gpus_of(process: Process, gpus: list[Gpu]) -> list[Gpu]:
         and not (uuids and gpu.uuid and not gpu.mig)
         and (gpu.host == process.host or not gpu.host or not process.host)
     ]
+
+
+class GpuIndex:
+    """`gpus_of` for every process of a job, without going through all of its GPUs each time."""
+
+    def __init__(self, gpus: list[Gpu]) -> None:
+        self._gpus = gpus
+        self._places: dict[object, list[int]] = defaultdict(list)
+        for place, gpu in enumerate(gpus):
+            for key in (_bare_uuid(gpu.uuid), *gpu.pids, *((gpu.host, pid) for pid in gpu.pids)):
+                self._places[key].append(place)
+
+    def of(self, process: Process) -> list[Gpu]:
+        if not self._gpus:
+            return []
+        # Containers give the ranks of every host the same few pids.
+        by_pid = [(process.host, process.pid), ("", process.pid)] if process.host else [process.pid]
+        keys = [*filter(None, map(_bare_uuid, process.gpu_uuids)), *by_pid]
+        places = sorted({place for key in keys for place in self._places.get(key, ())})
+        return gpus_of(process, [self._gpus[place] for place in places])
 
 
 def _sample_state(sample: GpuSample, spinning_watts: float, cap_known: bool) -> GpuState:

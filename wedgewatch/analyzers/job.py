@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from functools import cached_property
 
+from wedgewatch.analyzers.gpu import GpuIndex
 from wedgewatch.analyzers.groups import GroupView
 from wedgewatch.analyzers.member import HEARTBEAT_PERIOD, Member
 from wedgewatch.evidence.history import Target, Thresholds
@@ -18,6 +19,7 @@ class Job:
         self.members = [Member(process) for process in evidence.processes]
         self._by_rank: dict[tuple[str, int], Member] = {}
         self._views: dict[tuple[Member, str], GroupView] = {}
+        self.gpus = GpuIndex(evidence.gpus)
         self.groups: list[GroupView] = []
         self.unseen: list[Member] = []
         self._assign_ranks()
@@ -112,21 +114,31 @@ class Job:
         """A target is a global rank, a process's id or pid as text, or a role within the asker's replica."""
         if isinstance(target, int):
             return [self._of_rank(asker.world if asker.rank is not None else self._world_near(asker), target)]
-        named = self._by_name.get(target) or self._by_name.get(f"{asker.process.host}:{target}", [])
-        replica = asker.process.replica
-        return [m for m in named if m is not asker and (not replica or m.process.replica in ("", replica))]
+        name = target if (target, None) in self._by_name else f"{asker.process.host}:{target}"
+        replicas = ("", asker.process.replica) if asker.process.replica else (None,)
+        places = sorted(place for replica in replicas for place in self._by_name.get((name, replica), ()))
+        return [self.members[place] for place in places if self.members[place] is not asker]
 
     def _world_near(self, asker: Member) -> str:
-        ranked = [member for member in self.members if member.rank is not None]
-        near = [member for member in ranked if member.process.replica == asker.process.replica]
-        return (near or ranked or [asker])[0].world
+        worlds = self._worlds_by_replica
+        return worlds.get(asker.process.replica, next(iter(worlds.values()), asker.world))
 
     @cached_property
-    def _by_name(self) -> dict[str, list[Member]]:
-        index = defaultdict(list)
+    def _worlds_by_replica(self) -> dict[str, str]:
+        worlds: dict[str, str] = {}
         for member in self.members:
+            if member.rank is not None:
+                worlds.setdefault(member.process.replica, member.world)
+        return worlds
+
+    @cached_property
+    def _by_name(self) -> dict[tuple[str, str | None], list[int]]:
+        """Places in `members`, by name and replica. The replica None is any."""
+        index: dict[tuple[str, str | None], list[int]] = defaultdict(list)
+        for place, member in enumerate(self.members):
             for name in {member.id, member.process.role} - {""}:
-                index[name].append(member)
+                index[name, None].append(place)
+                index[name, member.process.replica].append(place)
         return index
 
     @cached_property
@@ -158,9 +170,10 @@ class Job:
 
     def rewind(self) -> None:
         """For a job that ended as a whole: judge it as it was when it last ran."""
+        by_time = sorted(self.members, key=lambda member: member.last_sign)
+        last_ran = {member.process.host: member.last_sign for member in by_time}
         for member in self.members:
-            peers = (other for other in self.members if other.process.host == member.process.host)
-            member.now, member.state = max(other.last_sign for other in peers), "unknown"
+            member.now, member.state = last_ran[member.process.host], "unknown"
 
 
 def thresholds_of(members: list[Member]) -> Thresholds:

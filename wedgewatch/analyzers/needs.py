@@ -1,6 +1,8 @@
 """Whom one op is waiting for, given what its peers have entered."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -10,6 +12,7 @@ from wedgewatch.analyzers.member import COMMUNICATION, Member
 from wedgewatch.evidence.history import TAG_BUCKETS, Op
 
 OPPOSITE = {"send": "recv", "recv": "send"}
+LARGE_WORLD = 64
 
 
 @dataclass(eq=False)
@@ -24,11 +27,17 @@ class Need:
     present: list[Member] = field(default_factory=list)
     known: bool = True  # false where we can't tell whom it waits for
 
+    @cached_property
+    def counts_lost(self) -> bool:
+        return any(peer.recording.counts_lost for peer in self.absent)
+
 
 class Needs:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._shared: dict[tuple[GroupView, int], Need] = {}
+        self._on_store: dict[tuple[str, str], Need] = {}
+        self._open: dict[tuple[Member, str, str, int | None, int], Counter[int]] = {}
 
     def of(self, member: Member, op: Op) -> Need:
         """`op.seq` of a collective is in its group's common numbering."""
@@ -37,10 +46,7 @@ class Needs:
             targets = [found for target in op.on or op.any_of for found in job.find(member, target)]
             return Need(targets, any_one=not op.on, known=bool(targets))
         if op.kind == "store":
-            others = [
-                m for m in job.members if m.rank is not None and m.world == member.world and m is not member
-            ]
-            return Need(others, any_one=True, known=bool(others))
+            return self._store(member, op)
         view = job.view(member, op.group)
         if view is None or not view.members:
             return Need(known=False)
@@ -51,14 +57,55 @@ class Needs:
             self._shared[view, seq] = _collective(view, seq) if seq else _creation(view)
         return self._shared[view, seq]
 
+    def _store(self, member: Member, op: Op) -> Need:
+        """Any other rank may set the key. Among very many, counting the waiter too changes nothing."""
+        if shared := self._on_store.get((member.world, op.name)):
+            return shared
+        ranks = self._ranks.get(member.world, [])
+        if len(ranks) > LARGE_WORLD and sum(not (rank.gone or rank.stopped) for rank in ranks) > 1:
+            return self._on_store.setdefault((member.world, op.name), Need(ranks, any_one=True))
+        others = [rank for rank in ranks if rank is not member]
+        return Need(others, any_one=True, known=bool(others))
+
+    @cached_property
+    def _ranks(self) -> dict[str, list[Member]]:
+        worlds: dict[str, list[Member]] = {}
+        for member in self._job.members:
+            if member.rank is not None:
+                worlds.setdefault(member.world, []).append(member)
+        return worlds
+
     def _pair(self, member: Member, op: Op, view: GroupView) -> Need:
         (peer,) = self._job.find(member, op.peer or 0)
         other = counterpart(member, op, peer)
         if other is not None and (other.state == "done" or other.state == op.state == "failed"):
             return Need(view=view)
-        if not _is_matched(member, op, peer) or _is_out(peer):
+        if not self._is_matched(member, op, peer) or _is_out(peer):
             return Need([peer], view=view)
         return Need(view=view, present=[peer])
+
+    def _is_matched(self, member: Member, op: Op, peer: Member) -> bool:
+        kind = OPPOSITE[op.kind]
+        open_wildcards = self._open_tags(peer, op, kind, None)[op.tag] if kind == "recv" else 0
+        unfinished = self._open_tags(peer, op, kind, member.rank).keys()
+        mine = self._open_tags(member, op, op.kind, op.peer).keys()
+        if (unfinished | mine) - {op.tag}:  # several tags share the channel's counts, so go by the tag
+            return op.tag in unfinished or open_wildcards > 0
+        if _entered(peer, op.group, kind, member.rank, op.tag) + open_wildcards >= op.seq:
+            return True
+        # Counts that began at different points must not part two calls that plainly face each other.
+        return any(
+            (wait.op.group, wait.op.kind, wait.op.peer, wait.op.tag) == (op.group, kind, member.rank, op.tag)
+            for wait in peer.recording.waits
+        )
+
+    def _open_tags(self, member: Member, op: Op, kind: str, peer: int | None) -> Counter[int]:
+        """Of one channel. Kept, since a host sync asks about every op in the history."""
+        key = (member, op.group, kind, peer, op.tag % TAG_BUCKETS)
+        if key not in self._open:
+            ops = member.ops_on(op.group, kind, peer, op.tag).values()
+            self._open[key] = Counter(other.tag for other in ops if other.state == "open")
+        return self._open[key]
 
     def _any_source(self, member: Member, op: Op, view: GroupView) -> Need:
         peers = [peer for peer in view.members if peer is not member]
@@ -143,26 +190,3 @@ def _creation(view: GroupView) -> Need:
 def _entered(member: Member, group: str, kind: str, peer: int | None, tag: int) -> int:
     channel = member.channels.get((group, kind, peer, tag % TAG_BUCKETS))
     return channel.entered if channel else 0
-
-
-def _is_matched(member: Member, op: Op, peer: Member) -> bool:
-    kind = OPPOSITE[op.kind]
-    theirs = peer.ops_on(op.group, kind, member.rank, op.tag)
-    if kind == "recv":
-        wildcards = peer.ops_on(op.group, kind, None, op.tag).values()
-        open_wildcards = sum(other.state == "open" and other.tag == op.tag for other in wildcards)
-    else:
-        open_wildcards = 0
-    unfinished = {other.tag for other in theirs.values() if other.state == "open"}
-    mine = {
-        own.tag for own in member.ops_on(op.group, op.kind, op.peer, op.tag).values() if own.state == "open"
-    }
-    if (unfinished | mine) - {op.tag}:  # several tags share the channel's counts, so go by the tag
-        return op.tag in unfinished or open_wildcards > 0
-    if _entered(peer, op.group, kind, member.rank, op.tag) + open_wildcards >= op.seq:
-        return True
-    # Counts that began at different points must not part two calls that plainly face each other.
-    return any(
-        (wait.op.group, wait.op.kind, wait.op.peer, wait.op.tag) == (op.group, kind, member.rank, op.tag)
-        for wait in peer.recording.waits
-    )

@@ -103,8 +103,7 @@ def describe(strands: Strands, ends: list[Strand], alarm: Trigger | None) -> Fin
 
 def direct_waiters(strands: Strands, culprits: list[Member]) -> list[Blocked]:
     wanted = set(culprits)
-    needs = {need for need in {b.need for b in strands.blocked.values()} if wanted.intersection(need.absent)}
-    waits = [b for b in strands.blocked.values() if b.need in needs and b.member not in wanted]
+    waits = [blocked for blocked in strands.waiting_for(wanted) if blocked.member not in wanted]
     return sorted(
         waits,
         key=lambda blocked: (blocked.member.rank is None, -round(blocked.lasted), blocked.member.rank or 0),

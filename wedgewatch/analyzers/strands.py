@@ -1,6 +1,7 @@
 """Each thread that waits, what it waits for, and which thread of a peer would have to act."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from wedgewatch.analyzers import frames
 from wedgewatch.analyzers.acting_threads import threads_that_could_act
-from wedgewatch.analyzers.gpu import gpu_state, gpus_of
+from wedgewatch.analyzers.gpu import gpu_state
 from wedgewatch.analyzers.graph import Node, WaitGraph
 from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.member import FROZEN_AFTER, Member
@@ -65,7 +66,7 @@ class Blocked:
                 return False
         if view is not None and self.op.kind == "collective":
             return view.exact
-        return not any(peer.recording.counts_lost for peer in (member, *self.need.absent))
+        return not (member.recording.counts_lost or self.need.counts_lost)
 
 
 class Strands:
@@ -119,9 +120,7 @@ class Strands:
         if stack is None or not stack.frames:
             return None
         doing = frames.activity(stack)
-        spinning = any(
-            gpu_state(gpu) == "spinning" for gpu in gpus_of(member.process, self.job.evidence.gpus)
-        )
+        spinning = any(gpu_state(gpu) == "spinning" for gpu in self.job.gpus.of(member.process))
         on_device = doing in ("sync", "launch") or (
             spinning and doing == "compute" and not frames.is_parked(stack)
         )
@@ -176,6 +175,23 @@ class Strands:
         node = (peer, frozenset(possible))
         graph.add(node, [Strand(peer, thread) for thread in sorted(possible)], any_one=True)
         return node
+
+    def waiting_for(self, members: Iterable[Member]) -> list[Blocked]:
+        """Every wait from which one of `members` is absent, in the order of `blocked`."""
+        by_absentee, by_need = self._index
+        needs = {need for member in members for need in by_absentee.get(member, ())}
+        return [blocked for _, blocked in sorted(entry for need in needs for entry in by_need[need])]
+
+    @cached_property
+    def _index(self) -> tuple[dict[Member, list[Need]], dict[Need, list[tuple[int, Blocked]]]]:
+        by_need: dict[Need, list[tuple[int, Blocked]]] = {}
+        for place, blocked in enumerate(self.blocked.values()):
+            by_need.setdefault(blocked.need, []).append((place, blocked))
+        by_absentee: dict[Member, list[Need]] = {}
+        for need in by_need:
+            for peer in need.absent:
+                by_absentee.setdefault(peer, []).append(need)
+        return by_absentee, by_need
 
     @cached_property
     def waited_on(self) -> dict[Member, list[Need]]:
