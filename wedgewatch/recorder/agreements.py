@@ -6,7 +6,7 @@ import time
 import zlib
 from typing import Any
 
-from wedgewatch.recorder import identity, layout, names, state, torch_groups
+from wedgewatch.recorder import layout, names, state, torch_groups
 from wedgewatch.recorder.ring import Ring
 
 _calls: dict[int, int] = {}  # by name, for callers that give no step
@@ -21,7 +21,7 @@ def agree(name: object, value: object, step: int | None, group: Any, strict: boo
         members = torch_groups.members_of(group)
         if label == names.UNKNOWN or members is None:
             return
-        scope = names.intern(json.dumps(identity.as_runs(members)), "label")
+        scope = names.intern(json.dumps(layout.as_runs(members)), "label")
         if step is None:
             step = _calls[label] = _calls.get(label, 0) + 1
         digest = int.from_bytes(hashlib.blake2b(_canonical(value), digest_size=8).digest(), "little")

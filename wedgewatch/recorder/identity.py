@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlparse
 
@@ -92,16 +91,3 @@ def tcp_world(host: str, port: object) -> str:
         address = f"localhost:{port}@{os.stat('/proc/self/ns/net').st_ino}"
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     return address if restarts == "0" else f"{address}#{restarts}"
-
-
-def as_runs(ranks: Iterable[int]) -> list[list[int]]:
-    """Ranks as [first, count, step] runs, so that a group of thousands takes a few bytes."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][1] == 1:
-            runs[-1][1:] = [2, rank - runs[-1][0]]
-        elif runs and rank == runs[-1][0] + runs[-1][1] * runs[-1][2]:
-            runs[-1][1] += 1
-        else:
-            runs.append([rank, 1, 1])
-    return runs

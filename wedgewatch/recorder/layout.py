@@ -7,6 +7,7 @@ Times are nanoseconds of CLOCK_MONOTONIC.
 
 import os
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 MAGIC = b"WEDGERNG"
@@ -130,3 +131,16 @@ def stat_fields(pid: int) -> list[bytes]:
     """/proc/PID/stat from the state on. Its start time, unlike psutil's, ignores the wall clock."""
     with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
         return stat.read(2048).rpartition(b")")[2].split()
+
+
+def as_runs(ranks: Iterable[int]) -> list[list[int]]:
+    """Ranks as [first, count, step] runs, so that a group of thousands takes a few bytes."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][1] == 1:
+            runs[-1][1:] = [2, rank - runs[-1][0]]
+        elif runs and rank == runs[-1][0] + runs[-1][1] * runs[-1][2]:
+            runs[-1][1] += 1
+        else:
+            runs.append([rank, 1, 1])
+    return runs

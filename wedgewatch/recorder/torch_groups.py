@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from wedgewatch.recorder import identity, layout, stamp
+from wedgewatch.recorder import layout, stamp
 from wedgewatch.recorder.tables import Channel, Lane, Tables
 
 WORLD_NAME = "0"
@@ -77,7 +77,7 @@ class Groups:
         with ring.lock:
             entry = {
                 "name": self._unique(name),
-                "members": identity.as_runs(members),
+                "members": layout.as_runs(members),
                 "label": "" if label in ("undefined", "None") else label[:60],
                 "backend": "",
             }
@@ -104,7 +104,7 @@ class Groups:
     def plan(self, name: str, ranks: Iterable[int]) -> None:
         ring = self._tables.ring
         with ring.lock:
-            step = {"name": name, "members": identity.as_runs(sorted(ranks))}
+            step = {"name": name, "members": layout.as_runs(sorted(ranks))}
             ring.publish(plan=[*ring.status.get("plan", ())[1 - PLAN_KEPT :], step])
 
     def bind(self, known: KnownGroup, group: Any) -> None:

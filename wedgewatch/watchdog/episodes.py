@@ -10,12 +10,11 @@ from typing import Annotated
 import msgspec
 
 from wedgewatch.analyzers.analyze import analyze
-from wedgewatch.collectors import processes, specimen
+from wedgewatch.collectors import processes, side_files, specimen
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.verdict import Verdict
 from wedgewatch.recorder import layout
-from wedgewatch.watchdog import side_files
 
 SUFFIX = ".alarm"
 

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from wedgewatch.collectors import specimen
-from wedgewatch.watchdog import side_files
+from wedgewatch.collectors import side_files, specimen
 
 _NAME = re.compile(r"(\d{8}T\d{6}Z)-[\w.-]+-[a-z0-9_]{8}")
 _OUR_FILE = re.compile(r".*\.json|\.draft-\w+|stop\.log")

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wedgewatch.analyzers.phrases import duration
+from wedgewatch.collectors import side_files
 from wedgewatch.collectors import specimen as specimens
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.evidence.text import printable
 from wedgewatch.recorder.settings import Settings
-from wedgewatch.watchdog import capture, diagnosis, helpers, side_files
+from wedgewatch.watchdog import capture, diagnosis, helpers
 from wedgewatch.watchdog.family import Family, Identity
 from wedgewatch.watchdog.stop_rules import Decision, find_again
 
