@@ -71,6 +71,7 @@ def install(
     keep_specimens: int | None = None,
     keep_megabytes: int | None = None,
     stack_locals: bool | None = None,
+    store: str | None = None,
 ) -> None:
     """Hooks torch.distributed and starts the watchdog thread, before or after `init_process_group`.
 

@@ -11,6 +11,7 @@ from wedgewatch.analyzers import (
     flight,
     mismatch,
     next_steps,
+    other_hosts,
     roles,
     stacks_only,
     stall,
@@ -41,14 +42,14 @@ def analyze(evidence: Evidence) -> Verdict:
         cause=finding.cause,
         confidence=finding.confidence,
         trigger=evidence.trigger or finding.alarm or "manual",
-        summary=finding.summary,
+        summary=f"{finding.summary} {other_hosts.where_culprits_are(strands.job, finding)}".rstrip(),
         culprits=sorted({member.rank for member in culprits if member.rank is not None}),
         culprit_ids=[member.id for member in culprits],
         processes=roles.describe_processes(strands, finding),
         evidence=list(dict.fromkeys(finding.evidence)),
         ruled_out=finding.ruled_out,
         missing=list(dict.fromkeys(finding.missing)),
-        next_steps=next_steps.for_finding(finding),
+        next_steps=next_steps.for_finding(finding, strands.job.spans_hosts),
         warnings=warnings,
         first_difference=finding.difference,
         job=evidence.job,
@@ -72,7 +73,8 @@ def _could_be_overturned(strands: Strands, finding: Finding) -> bool:
     if finding.verdict == "straggler" and flight.may_be_passing(finding.culprits):
         return True
     # Ranks that wait for each other do so whatever the others do. Any other answer may lie with the unseen.
-    return bool(job.unseen) and finding.cause not in ("cycle", "stopped") and finding.verdict != "dead_rank"
+    stands = finding.cause in ("cycle", "stopped", other_hosts.UNREACHABLE) or finding.verdict == "dead_rank"
+    return bool(job.unseen) and not stands
 
 
 def conclude(job: Job) -> tuple[Finding, list[Clock]]:
@@ -99,6 +101,8 @@ def _conclude(job: Job) -> tuple[Strands, list[Clock], Finding]:
 
 def _first_that_fits(strands: Strands, running: list[Clock]) -> Finding | None:
     job = strands.job
+    if job.evidence.elsewhere and job.evidence.elsewhere.overall:
+        return None  # a host that sees all the ranks has applied these rules
     over = all(member.gone for member in job.working or job.members)
     expired = [clock for clock in running if clock.expired and not over]
     timed_out = deaths.timed_out(strands)
@@ -107,6 +111,7 @@ def _first_that_fits(strands: Strands, running: list[Clock]) -> Finding | None:
     stalled = bool(expired) or told
     finding = (
         mismatch.find(strands, stalled)
+        or other_hosts.find(strands, running)
         or deaths.find(strands, running)
         or stragglers.find_stopped(strands, running)
         or cycles.find(strands, stalled)
@@ -115,12 +120,13 @@ def _first_that_fits(strands: Strands, running: list[Clock]) -> Finding | None:
         finding = _merge(
             [stall.explain(strands, clock) for clock in expired or [replace(running[0], members=job.members)]]
         )
+        finding = other_hosts.behind(strands, finding)
         if timed_out and finding.verdict != "straggler":
             summary = sentence(f"{who(timed_out)} {verb(timed_out, 'has', 'have')} ended after a wait failed")
             finding = Finding(
                 "dead_rank", "exception", "weak", summary, timed_out, evidence=[finding.summary]
             )
-    if finding is not None and timed_out:
+    if finding is not None and timed_out and finding.cause != other_hosts.AWAITING_NEWS:
         finding.alarm = "state"
     return finding
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from wedgewatch.analyzers.job import Job, thresholds_of
 from wedgewatch.analyzers.member import COMMUNICATION, SILENT_AFTER, Member
 from wedgewatch.evidence.history import Feed, Grace
+from wedgewatch.evidence.hosts import Reports
 
 SHUTDOWN_GRACE = 60.0
 
@@ -28,6 +29,10 @@ class Clock:
 
 
 def clocks(job: Job) -> list[Clock]:
+    if told := job.evidence.elsewhere and job.evidence.elsewhere.overall:
+        progress_age = math.inf if told.progress_age is None else told.progress_age
+        state = (told.fed, told.pending, progress_age, told.stalled_for, told.grace, told.off)
+        return [Clock("", job.members, job.thresholds.stall_after, *state)]
     replicas = {feed.replica for member in job.members for feed in member.recording.feeds}
     replicas |= {member.process.replica for member in job.working}
     return [_clock(job, replica) for replica in sorted(replicas or {""})]
@@ -67,6 +72,10 @@ def _clock(job: Job, replica: str) -> Clock:
     )
     if any(member.recording.clock_off for member in members):
         clock.off = "progress can't be read"
+    elif job.evidence.elsewhere and (unheard := job.evidence.elsewhere.unheard_reports):
+        clock.off = _hidden_by(unheard, clock)
+        if unheard.progress and pending_age is not None:  # there may have been some until it fell silent
+            pending_age = min([pending_age, *(host.silent_for for host in job.evidence.elsewhere.unheard)])
     elif job.on_other_hosts and progress_age == math.inf and not job.joining:
         clock.off = "no process here has reported progress, and ranks on other hosts may"
     if pending_age is not None and not clock.off and not job.paused:
@@ -75,6 +84,18 @@ def _clock(job: Job, replica: str) -> Clock:
         clock.stalled_for = window - _covered(graces, window)
         clock.grace = next((grace.name for member, grace in graces if grace.end > member.now), None)
     return clock
+
+
+def _hidden_by(unheard: Reports, clock: Clock) -> str:
+    """Why the clock means nothing without the hosts that have fallen silent, if that is so."""
+    feeds = [feed for member in clock.members for feed in member.recording.feeds]
+    if unheard.grace_left:
+        return "a host that can't be heard was in a phase known to be long"
+    if unheard.front_end and not any(feed.front_end for feed in feeds):
+        return "the front end is on a host that can't be heard"
+    if unheard.progress and min(map(_last_op_age, clock.members), default=math.inf) < clock.stall_after:
+        return "ops still finish here, and progress is reported on a host that can't be heard"
+    return ""
 
 
 def _progress_of(replica: str, feeds: list[tuple[Member, Feed]]) -> list[tuple[Member, Feed]]:

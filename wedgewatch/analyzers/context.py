@@ -1,6 +1,6 @@
 """The evidence that goes with any verdict: clocks, counts, histories, GPUs, notes and gaps."""
 
-from wedgewatch.analyzers import agreement, channel_counts, histories, lateness
+from wedgewatch.analyzers import agreement, channel_counts, histories, lateness, other_hosts
 from wedgewatch.analyzers.clock import Clock
 from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.gpu import describe_gpu, gpus_of
@@ -22,10 +22,11 @@ def add(strands: Strands, clocks: list[Clock], finding: Finding) -> list[str]:
     if comparison.first and not finding.difference:
         finding.difference = comparison.first.as_difference()
     if calm:
-        warnings = [*differing, *comparison.differences]
+        warnings = [*other_hosts.gaps(job), *differing, *comparison.differences]
         warnings += lateness.warnings(job) if finding.verdict == "healthy" else []
     else:
         warnings = []
+        finding.evidence += other_hosts.gaps(job)
         finding.evidence += [f"Before the wedge, {line}" for line in differing[:1]] + differing[1:]
         finding.evidence += [
             line for line in comparison.differences if line.partition(": ")[2] not in finding.summary
@@ -105,6 +106,12 @@ def _gaps(strands: Strands) -> list[str]:
         for part, reason in member.recording.switched_off.items():
             off.setdefault(f"{part} is off: {reason}", []).append(member)
     lines = [f"{text} ({who(members)})" for text, members in off.items()]
+    elsewhere = job.evidence.elsewhere
     if job.unseen:
-        lines.append(f"the record of {who(job.unseen)}: on another host, not hooked, or not started")
+        why = "on another host, not hooked, or not started"
+        if elsewhere and elsewhere.overall:
+            why = "on other hosts, where the host that reads them all finds no wedge"
+        lines.append(f"the record of {who(job.unseen)}: {why}")
+    if elsewhere and elsewhere.lost:
+        lines.append(f"the news of other hosts: {elsewhere.lost}")
     return lines + job.evidence.missing

@@ -15,12 +15,13 @@ from wedgewatch.analyzers.failures import (
 )
 from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.job import Job
-from wedgewatch.analyzers.member import FROZEN_AFTER, HEARTBEAT_PERIOD, Member
+from wedgewatch.analyzers.member import FROZEN_AFTER, HEARTBEAT_PERIOD, NEWS_SLACK, Member
 from wedgewatch.analyzers.phrases import at, fold_waits, op_name, sentence, verb, who
 from wedgewatch.analyzers.strands import Strands
 
 MISSED_AFTER = 2.0  # seconds of pending work that show a death to be no part of a normal end
 FAILURES_AT_ONCE = 1.0
+DEATHS_AT_ONCE = 0.005
 
 
 def find(strands: Strands, clocks: list[Clock]) -> Finding | None:
@@ -78,9 +79,43 @@ def timed_out(strands: Strands) -> list[Member]:
     ]
 
 
+def surely_first(job: Job) -> list[Member]:
+    """The deaths that no other explains: each is its host's first, and follows no failed op or SIGTERM."""
+    failures = [m for m in job.members if m.failure]
+    failed = {m.process.host: m.ago(m.failure.ended or 0.0) for m in failures if m.failure}
+    return [
+        member
+        for member in _first_on_their_hosts(job)
+        if not (member.failure or member.left_cleanly or _was_terminated(member))
+        and _gone_for(member) >= failed.get(member.process.host, 0.0) - FAILURES_AT_ONCE
+    ]
+
+
+def _first_on_their_hosts(job: Job) -> list[Member]:
+    gone = sorted((m for m in job.members if m.gone and m.needed and not m.left_cleanly), key=_gone_for)
+    first = {member.process.host: member for member in gone}
+
+    def is_first(member: Member) -> bool:
+        rival = first[member.process.host]
+        seen = all(m.process.status and m.process.status.gone_for is not None for m in (member, rival))
+        return _gone_for(rival) - _gone_for(member) <= (DEATHS_AT_ONCE if seen else HEARTBEAT_PERIOD)
+
+    return list(filter(is_first, gone))
+
+
+def _gone_for(member: Member) -> float:
+    seen = member.process.status and member.process.status.gone_for
+    return member.age(member.last_sign) if seen is None else seen
+
+
+def _was_terminated(member: Member) -> bool:
+    return member.process.status is not None and member.process.status.exit_signal == "SIGTERM"
+
+
 def _closings(job: Job) -> list[float]:
     """How long ago each orderly shutdown began, the latest first."""
-    return sorted(m.age(m.recording.closing_at) for m in job.members if m.recording.closing_at)
+    closers = [member for member in job.members if member.recording.closing_at]
+    return sorted(m.ago(m.recording.closing_at) + min(m.slack, NEWS_SLACK) for m in closers)
 
 
 def _shut_down(closings: list[float], member: Member, first_failure: float | None) -> bool:
@@ -89,7 +124,8 @@ def _shut_down(closings: list[float], member: Member, first_failure: float | Non
 
 
 def _is_awaited(strands: Strands, member: Member) -> bool:
-    if member.recording.exit == "clean" and member.age(member.last_sign) < MISSED_AFTER:
+    patience = MISSED_AFTER + strands.job.oldest_news
+    if member.recording.exit == "clean" and member.age(member.last_sign) < patience:
         return False  # its last message may still be on its way
     return member in strands.waited_on
 
@@ -97,7 +133,7 @@ def _is_awaited(strands: Strands, member: Member) -> bool:
 def _leaving_work_pending(job: Job, candidates: list[Member], clocks: list[Clock]) -> list[Member]:
     def ran_until(other: Member) -> float:
         margin = 0.0 if other.recording.exit == "failed" else MISSED_AFTER
-        return (other.age(other.last_sign) if other.gone else 0.0) + margin
+        return (other.age(other.last_sign) if other.gone else other.lag) + margin
 
     outlived_if_before = min(map(ran_until, job.working), default=math.inf)
     busy = sorted((clock for clock in clocks if clock.pending), key=lambda clock: clock.progress_age)
@@ -118,14 +154,20 @@ def _went_first(
     survivors = [m for m in job.members if m.rank is not None and not m.gone and not m.silent]
     # A rank that has run on for a while shows that no launcher has acted, so every death is its own.
     latest_death = min(member.age(member.last_sign) for member in candidates)
-    if any(member.silence < latest_death - 2 * HEARTBEAT_PERIOD for member in survivors):
+    if any(
+        member.silence + member.lag + member.slack < latest_death - 2 * HEARTBEAT_PERIOD
+        for member in survivors
+    ):
         known = set(missed)
         missed = [member for member in candidates if member in known or member.recording.exit != "clean"]
     earliest = max(member.age(member.last_sign) for member in missed)
     preferences: tuple[Callable[[Member], bool], ...] = (
-        lambda m: first_failure is None or m.age(m.last_sign) >= first_failure - HEARTBEAT_PERIOD / 10,
-        lambda m: m.age(m.last_sign) >= earliest - 2 * HEARTBEAT_PERIOD,
-        lambda m: not (m.process.status and m.process.status.exit_signal == "SIGTERM"),
+        lambda m: (
+            first_failure is None or m.age(m.last_sign) + m.slack >= first_failure - HEARTBEAT_PERIOD / 10
+        ),
+        lambda m: m.age(m.last_sign) + m.slack >= earliest - 2 * HEARTBEAT_PERIOD,
+        lambda m: not _was_terminated(m),
+        set(_first_on_their_hosts(job) if job.spans_hosts else ()).__contains__,
     )
     for prefers in preferences:
         missed = list(filter(prefers, missed)) or missed

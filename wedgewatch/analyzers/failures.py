@@ -30,7 +30,7 @@ def failure_of(strands: Strands, member: Member) -> Failure | None:
         peers = strands.job.find(member, op.peer)
     else:
         peers = view.members if view else []
-    return Failure(member, op, member.age(op.ended or 0.0), peers)
+    return Failure(member, op, member.ago(op.ended or 0.0), peers)
 
 
 def ended_soon_after_failing(member: Member) -> bool:
@@ -97,4 +97,4 @@ def _reach(peers: Iterable[Member], op: Op) -> float:
         """A process that exits by itself may close its groups well before it is gone."""
         return FAILURE_KILLS_WITHIN if peer.recording.exit and op.group else HEARTBEAT_PERIOD
 
-    return max((peer.age(peer.last_sign) + lingers(peer) for peer in peers), default=-math.inf)
+    return max((peer.age(peer.last_sign) + peer.slack + lingers(peer) for peer in peers), default=-math.inf)

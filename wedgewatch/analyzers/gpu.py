@@ -64,6 +64,7 @@ def gpus_of(process: Process, gpus: list[Gpu]) -> list[Gpu]:
         gpu
         for gpu in gpus
         if process.pid in gpu.pids
+        and process.news_age is None
         and not (uuids and gpu.uuid and not gpu.mig)
         and (gpu.host == process.host or not gpu.host or not process.host)
     ]

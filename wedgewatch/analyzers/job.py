@@ -25,6 +25,16 @@ class Job:
         self._assign_ranks()
         self._index_groups()
         self._mark_stopped()
+        self.unheard = self._place_unheard()
+
+    def _place_unheard(self) -> list[Member]:
+        """The ranks of hosts that have fallen silent."""
+        silent = self.evidence.elsewhere.unheard if self.evidence.elsewhere else []
+        hosts = {rank: host.host for host in silent for rank in host.ranks}
+        unheard = [member for member in self.unseen if member.rank in hosts]
+        for member in unheard:
+            member.process.host = hosts[member.rank or 0]
+        return unheard
 
     def _assign_ranks(self) -> None:
         ranks = Counter(member.rank for member in self.members if member.rank is not None)
@@ -147,9 +157,26 @@ class Job:
 
     @cached_property
     def on_other_hosts(self) -> bool:
-        """Whether the unseen ranks are so many that they may fill a host of their own."""
+        """Whether the unseen ranks may fill a host of their own."""
         seen = [member for member in self.members if member.rank is not None]
-        return len(self.unseen) >= len(seen) > 0 and not all(member.process.single_host for member in seen)
+        if all(member.process.single_host for member in seen):
+            return False
+        sizes = Counter(member.process.host for member in seen)
+        return bool(self.unheard) or len(self.unseen) >= min(sizes.values())
+
+    @cached_property
+    def spans_hosts(self) -> bool:
+        return bool(self.unheard) or any(member.slack for member in self.members)
+
+    @cached_property
+    def own(self) -> list[Member]:
+        """Those that were read at first hand."""
+        return [member for member in self.members if not member.hearsay]
+
+    @cached_property
+    def oldest_news(self) -> float:
+        """How old the picture of a live process may be at the most."""
+        return max((m.lag + m.slack for m in self.members if m.hearsay and not m.gone), default=0.0)
 
     @cached_property
     def joining(self) -> bool:

@@ -1,5 +1,6 @@
 """One process of the job, with its evidence indexed and the questions that every rule asks of it."""
 
+import math
 from collections import Counter
 from functools import cached_property
 
@@ -12,6 +13,7 @@ COMMUNICATION = ("collective", "send", "recv")
 FROZEN_AFTER = 1.0  # a stamp this old would be the same in two reads a second apart
 HEARTBEAT_PERIOD = 0.5
 SILENT_AFTER = 2.0  # seconds without a heartbeat
+NEWS_SLACK = 1.0  # a summary is older than its arrival shows, by a round at each of two hosts
 _RECENT_OPS = 64
 _TORN_IN_A_ROW = 16
 
@@ -30,12 +32,20 @@ class Member:
         if self.state == "unknown" and any(dump.found_stopped for dump in process.dumps):
             self.state = "stopped"
         self.stopped = False  # for long enough to count; `Job` decides
+        self.hearsay = process.news_age is not None
+        # A live process on another host is shown as it was; a dead one has not changed since.
+        self.lag = 0.0 if self.gone else process.news_age or 0.0
+        self.slack = math.inf if process.read_apart else NEWS_SLACK * self.hearsay
 
     def __repr__(self) -> str:
         return f"<{self.id} rank {self.rank}>"
 
     def age(self, moment: float) -> float:
         return max(self.now - moment, 0.0)
+
+    def ago(self, moment: float) -> float:
+        """Like `age`, but comparable between hosts. It may fall short by `slack`."""
+        return self.age(moment) + self.lag
 
     @property
     def gone(self) -> bool:

@@ -55,14 +55,20 @@ _STEPS = {
     "starved_receive": ["Find where the awaited message is dropped on its way."],
     "lost_work": ["Find where requests are lost between the process that counts them and the workers."],
     "out_of_sight": ["Run `wedgewatch capture` on the other hosts, and triage the specimens together."],
+    "unreachable": ["See whether that host is up and can be reached; if so, run `wedgewatch capture` there."],
+    "awaiting_news": ["Look again in a few seconds."],
     "paused": ["Resume the job with SIGCONT."],
     "disagreement": ["Find what changed the value on those ranks at that step."],
 }
 
 
-def for_finding(finding: Finding) -> list[str]:
-    pid = next((member.process.pid for member in finding.culprits if member.process.pid), "PID")
+def for_finding(finding: Finding, spans_hosts: bool = False) -> list[str]:
+    first = next((member.process for member in finding.culprits if member.process.pid), None)
+    pid, place = (first.pid, f"On host {first.host}: " * spans_hosts) if first else ("PID", "")
     usual = _STEPS.get(finding.cause, [])
     if finding.verdict == "dead_rank" and finding.cause == "exception":
         usual = _STEPS["exited"]
-    return [*finding.next_steps, *(step.format(who=who(finding.culprits), pid=pid) for step in usual)]
+    steps = [place * ("{pid}" in step) + step.format(who=who(finding.culprits), pid=pid) for step in usual]
+    if finding.verdict == "straggler" and (heard := next((m for m in finding.culprits if m.hearsay), None)):
+        steps.insert(0, f"Read the specimen on host {heard.process.host}, which has its stacks.")
+    return [*finding.next_steps, *steps]

@@ -110,7 +110,8 @@ class Strands:
             op = replace(op, seq=op.seq + view.shift(member))
         elif op.kind == "waiting":
             # Rings are read in turn. Counts vouch for torch's waits, but this one must span all the reads.
-            lasted = min(lasted, max(self._first_read[member.process.host] - wait.since, 0.0))
+            before = max(self.job.oldest_news - member.lag, 0.0)
+            lasted = min(lasted, max(self._first_read[member.process.host] - before - wait.since, 0.0))
         need = Need() if op.kind in ("sync", "replay") else self.needs.of(member, op)
         return Blocked(Strand(member, wait.thread), wait, op, need, lasted)
 

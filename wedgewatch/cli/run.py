@@ -28,6 +28,14 @@ def run(
         bool | None, typer.Option("--always-busy", help="For training: work is always pending.")
     ] = None,
     job: Annotated[str | None, typer.Option(metavar="NAME", help="The job's name in reports.")] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL|off",
+            help="Where the job's hosts meet: tcp://HOST:PORT, ray://HOST:PORT or file:///PATH.",
+            show_default="the job's own rendezvous",
+        ),
+    ] = None,
     run_dir: RunDir = None,
     specimen_dir: SpecimenDir = None,
     stop_after: options.StopAfter = None,
@@ -51,6 +59,7 @@ def run(
         action=action,
         always_busy=always_busy or None,
         job=job,
+        store=store,
         run_dir=run_dir,
         specimen_dir=specimen_dir,
         stop_after=stop_after,

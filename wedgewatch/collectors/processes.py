@@ -62,6 +62,7 @@ def status_of(pid: int, start_ticks: int | None) -> Status:
 def is_reachable(process: Process) -> bool:
     """Whether its pid still means this process, on this host."""
     known = process.status is not None and process.status.state not in ("gone", "unknown")
+    known &= process.news_age is None
     return known and status_of(process.pid or 0, process.start_ticks).state not in ("gone", "unknown")
 
 

@@ -39,6 +39,8 @@ class RingStatus(msgspec.Struct):
     world: str = ""
     world_size: int | None = None
     single_host: bool = False
+    store: str = "auto"
+    ray_address: str = ""
     gpu_uuids: list[str] = []
     thresholds: Thresholds = msgspec.field(default_factory=Thresholds)
     stack_signal: int | None = None

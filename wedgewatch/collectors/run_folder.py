@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from wedgewatch.collectors import processes
+from wedgewatch.collectors import host_news, processes
 from wedgewatch.collectors.ring import RingFile
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.process import Evidence
@@ -36,7 +36,24 @@ class LiveJob:
     def name(self) -> str:
         return job_name(self.rings)
 
+    @property
+    def anchor(self) -> RingFile:
+        """The news of other hosts lies beside it. A launcher's ring would outlive a restart."""
+        return next(filter(is_member, self.rings), self.rings[0])
+
+    @property
+    def has_reporter(self) -> bool:
+        header = host_news.header(self.anchor.path)
+        return header is not None and header.current
+
     def look(self, tail: int | None = None, agreements: int | None = None) -> Evidence:
+        """The whole job: this host now, and the others as they were last heard."""
+        evidence = self.look_here(tail, agreements)
+        if evidence.processes:
+            host_news.add_to(evidence, self.anchor.path)
+        return evidence
+
+    def look_here(self, tail: int | None = None, agreements: int | None = None) -> Evidence:
         """The rings and the process states, now."""
         evidence = Evidence(job=self.name)
         for ring in self.rings:
@@ -54,6 +71,11 @@ class LiveJob:
     def remove(self) -> None:
         for ring in self.rings:
             remove_ring(ring)
+
+
+def has_ended(job: LiveJob) -> bool:
+    """On this host. A launcher may outlive the ranks."""
+    return all(map(is_gone, [ring for ring in job.rings if is_member(ring)] or job.rings))
 
 
 def job_name(rings: list[RingFile]) -> str:

@@ -9,13 +9,13 @@ from pathlib import Path
 MAX_BYTES = 16 << 20
 
 
-def read(path: Path) -> bytes:
+def read(path: Path, most: int = MAX_BYTES) -> bytes:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         info = os.fstat(descriptor)
         if not stat.S_ISREG(info.st_mode) or info.st_size > MAX_BYTES:
             raise OSError(errno.EINVAL, "not a small regular file", str(path))
-        return os.read(descriptor, info.st_size)
+        return os.read(descriptor, min(info.st_size, most))
     finally:
         os.close(descriptor)
 

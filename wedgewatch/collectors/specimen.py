@@ -19,6 +19,7 @@ import msgspec
 
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.gpu import Gpu
+from wedgewatch.evidence.hosts import Elsewhere
 from wedgewatch.evidence.process import Evidence, Process, Status, Trigger
 from wedgewatch.evidence.stacks import Profile, StackDump
 
@@ -41,6 +42,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     pending: int | None = None
     findings: list[str] = []
     missing: list[str] = []
+    elsewhere: Elsewhere | None = None
 
 
 _IN_MANIFEST = set(Manifest.__struct_fields__) & set(Evidence.__struct_fields__)

@@ -5,6 +5,7 @@ from typing import Literal
 from wedgewatch.evidence.base import Data
 from wedgewatch.evidence.gpu import Gpu
 from wedgewatch.evidence.history import Recording
+from wedgewatch.evidence.hosts import Elsewhere
 from wedgewatch.evidence.stacks import Profile, StackDump
 
 Trigger = Literal["progress_clock", "state", "manual"]
@@ -24,6 +25,7 @@ class Status(Data):
     run_queue_share: float | None = None  # of the time, ready to run but given no CPU
     major_faults_per_s: float | None = None
     swapped_bytes: int | None = None
+    gone_for: float | None = None  # seconds, where somebody saw it go
 
 
 class Process(Data):
@@ -47,6 +49,8 @@ class Process(Data):
     recording: Recording | None = None
     dumps: list[StackDump] = []  # oldest first
     profile: Profile | None = None
+    news_age: float | None = None  # for a process on another host: how long ago its summary arrived
+    read_apart: bool = False  # at a moment that bears no known relation to the other hosts' readings
 
 
 class Evidence(Data):
@@ -60,3 +64,4 @@ class Evidence(Data):
     known_stalled: bool = False
     pending: int | None = None  # requests that saved metrics or logs show
     constructed: bool = False  # written for a test or an example, not recorded
+    elsewhere: Elsewhere | None = None  # None unless a reporter listens for other hosts

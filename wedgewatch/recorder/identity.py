@@ -1,5 +1,6 @@
 """Who this process is, and which job and world it belongs to."""
 
+import contextlib
 import os
 import sys
 import time
@@ -40,6 +41,7 @@ def describe(settings: Settings, chosen: bool) -> dict[str, Any]:
         "world": world_at("env://") if settings.job.startswith(layout.GENERATED_JOB_PREFIX) else "",
         **from_settings(settings, chosen),
         **from_launcher(),
+        **from_ray(),
     }
 
 
@@ -48,6 +50,7 @@ def from_settings(settings: Settings, chosen: bool) -> dict[str, Any]:
     return {
         "job": settings.job,
         "replica": settings.replica,
+        "store": settings.store,
         "thresholds": thresholds | {"specimen_dir": str(settings.specimen_dir), "chosen": chosen},
     }
 
@@ -64,6 +67,14 @@ def from_launcher() -> dict[str, Any]:
         return {}
     os.environ[RANK_OWNER] = f"{claim} {os.getpid()}"
     return {"expected_rank": int(rank), **in_world(world, int(size))}
+
+
+def from_ray() -> dict[str, Any]:
+    ray = sys.modules.get("ray")
+    with contextlib.suppress(Exception):  # it may be half imported, or be somebody else's module
+        if ray and ray.is_initialized():  # or the next line would start a cluster
+            return {"ray_address": str(ray.get_runtime_context().gcs_address)}
+    return {}
 
 
 def in_world(world: str, size: int) -> dict[str, Any]:

@@ -87,6 +87,17 @@ def _webhook(value: Any) -> str:
     return _file(text)
 
 
+def _store(value: Any) -> str:
+    text = _text(value)
+    url = urlsplit(text)
+    on_file = url.scheme == "file" and url.path.startswith("/") and not url.netloc
+    if not (
+        text in ("auto", "off") or on_file or (url.scheme in ("tcp", "ray") and url.hostname and url.port)
+    ):
+        raise ValueError
+    return text
+
+
 def _takes(parse: Callable[[Any], Any], expected: str, **more: Any) -> dict[str, Any]:
     """`secret` keeps a value out of messages, and `if_bad` is safer than the default."""
     return {"parse": parse, "expected": expected, **more}
@@ -125,6 +136,9 @@ class Settings:
     keep_specimens: int = field(default=50, metadata=_COUNT)
     keep_megabytes: int = field(default=1024, metadata=_COUNT)
     stack_locals: bool = field(default=False, metadata=_SWITCH)
+    store: str = field(
+        default="auto", metadata=_takes(_store, "auto, off, tcp://HOST:PORT, ray://HOST:PORT or file:///PATH")
+    )
 
     @classmethod
     def resolve(cls, **chosen: Any) -> "Settings":

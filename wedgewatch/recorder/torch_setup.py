@@ -38,7 +38,7 @@ _announced_world: KnownGroup | None = None  # from the rendezvous, until its gro
 
 
 def join_world(world: str, rank: int, size: int) -> None:
-    state.publish(rank=rank, **identity.in_world(world, size))
+    state.publish(rank=rank, **identity.in_world(world, size), **identity.from_ray())
 
 
 def world_of_store(store: Any) -> str:

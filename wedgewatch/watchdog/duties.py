@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from wedgewatch.collectors import run_folder
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.recorder.settings import Settings
 from wedgewatch.watchdog import leftovers, policy
@@ -14,12 +15,27 @@ from wedgewatch.watchdog.alarms import say
 from wedgewatch.watchdog.episodes import Episode
 from wedgewatch.watchdog.following import Case
 from wedgewatch.watchdog.helpers import Helpers
+from wedgewatch.watchdog.hosts import address
+
+RANKS_GO_FIRST_FOR = 3.0  # their Python has torch, which that of a `wedgewatch run` may lack
 
 
 class Duties:
     def __init__(self, helpers: Helpers) -> None:
         self._helpers = helpers
         self._failed: set[str] = set()
+        self._spanning_since: dict[Path, float] = {}
+
+    def report_to_other_hosts(self, jobs: Sequence[LiveJob], settings: Settings, outside: bool) -> None:
+        spanning = [job for job in jobs if address.of(job) and not run_folder.has_ended(job)]
+        now, known = time.monotonic(), self._spanning_since
+        self._spanning_since = {job.anchor.path: known.get(job.anchor.path, now) for job in spanning}
+        for job in spanning:
+            anchor = job.anchor.path
+            delay = (0.0 if address.is_sure(job) else address.SETTLES_WITHIN) + RANKS_GO_FIRST_FOR * outside
+            if now - self._spanning_since[anchor] >= delay:
+                request = (anchor, replace(settings, run_dir=job.folder))
+                self._keep("hosts.reporter", request, anchor.with_suffix(".reporter"))
 
     def stop_when_due(self, episode: Episode | None) -> None:
         if episode and episode.record.verdict:

@@ -49,7 +49,7 @@ class Family:
     def __init__(self, job: LiveJob) -> None:
         self.owner = job.rings[0].owner
         rings = [ring for ring in job.rings if ring.owner == self.owner and processes.is_local(ring.status)]
-        working = {member.id for member in Job(job.look(tail=1, agreements=0)).working}
+        working = {member.id for member in Job(job.look_here(tail=1, agreements=0)).working}
         # A test runner or a notebook may have a ring only because it started the ranks.
         roots = [ring for ring in rings if ring.id in working or ring.status.thresholds.action == "stop"]
         self.rings = roots

@@ -34,5 +34,5 @@ class Follower:
 
 def has_ended(job: LiveJob) -> bool:
     """A launcher may outlive all that did the work."""
-    view = Job(job.look(tail=1, agreements=0))
+    view = Job(job.look_here(tail=1, agreements=0))
     return all(member.gone for member in view.working or view.members)

@@ -12,9 +12,10 @@ _HOLDER = struct.Struct("<8sd")
 
 
 class Lease:
-    def __init__(self, outside: bool) -> None:
+    def __init__(self, outside: bool, reserve: bool = False) -> None:
         self._token = os.urandom(8)
         self._outside = outside  # it costs the job nothing, so it always leads
+        self._reserve = reserve  # it leads only for as long as nobody else would
 
     def take(self, job: LiveJob) -> bool:
         """FileNotFoundError if the job's rings have been removed."""
@@ -27,7 +28,7 @@ class Lease:
             holder, renewed = _HOLDER.unpack(os.pread(descriptor, _HOLDER.size, 0).ljust(_HOLDER.size, b"\0"))
             now = time.monotonic()
             leads = self._outside or holder == self._token or not 0 <= now - renewed < LAPSES_AFTER
-            if leads:
+            if leads and not self._reserve:
                 os.pwrite(descriptor, _HOLDER.pack(self._token, now), 0)
             return leads
         finally:

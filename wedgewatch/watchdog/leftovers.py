@@ -23,12 +23,14 @@ OPS_IN_A_LOOK = 32
 
 def remove_if_spent(job: LiveJob) -> bool:
     """For a job that has ended. Its rings stay if they may hold a wedge that nobody has captured."""
+    if job.has_reporter:  # the other hosts have yet to hear how it ended
+        return False
     episode = Episode.of(job)
     if episode is not None:
         spent = episode.record.verdict is not None and episode.record.verdict.specimen is not None
     else:
         view = Job(job.look(OPS_IN_A_LOOK, 0))
-        spent = not work_is_left(view) and conclude(view)[0].alarm is None
+        spent = not work_is_left(Job(job.look_here(OPS_IN_A_LOOK, 0))) and conclude(view)[0].alarm is None
     if spent:
         job.remove()
     return spent

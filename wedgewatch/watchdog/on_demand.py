@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from wedgewatch.analyzers.analyze import analyze
-from wedgewatch.collectors import processes, run_folder
+from wedgewatch.collectors import host_news, processes, run_folder
 from wedgewatch.collectors.run_folder import LiveJob, RunFolder
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.process import Evidence
@@ -36,6 +36,7 @@ def capture_now(
     hooked = {pid for job in jobs for pid in _live_pids(job)}
     # The launcher and the helpers of a job that has rings add nothing to it.
     unhooked = {pid: None for family in families if hooked.isdisjoint(family) for pid in family}
+    host_news.ask_for_all([job.anchor for job in jobs])
     # All the rings are read before any slow instrument runs.
     taken = []
     targets: Sequence[LiveJob | None] = jobs or (None,)

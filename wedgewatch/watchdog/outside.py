@@ -22,7 +22,7 @@ ENDING_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
 PASSED_ON = ENDING_SIGNALS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM}
 AWAITED = PASSED_ON | {signal.SIGCHLD}
 SENT_BY_TERMINAL = 0x80  # SI_KERNEL
-FINISH_DEADLINE = 15.0
+FINISH_DEADLINE = 30.0
 HELPERS_DEADLINE = 30.0  # after an alarm: the rest of its specimen, and its news
 EXPORTER_DEADLINE = 2.0
 OUTLIVES_KILL_BY = 1.0
@@ -80,6 +80,9 @@ class OutsideWatch:
         while True:
             ending = self._done.wait(layout.TICK)
             try:
+                if ending and self.watcher.awaits_other_hosts() and not ENDING_SIGNALS & signal.sigpending():
+                    ending = False
+                    time.sleep(layout.TICK / 5)
                 self.watcher.finish() if ending else self.watcher.tick()
             except Exception as error:
                 if not warned and self.settings.run_dir.is_dir():

@@ -12,7 +12,7 @@ from wedgewatch.recorder.settings import Settings
 
 def limits_of(view: Job) -> Thresholds:
     """One process that asks for a stop is enough, unless it inherited that and others chose otherwise."""
-    chosen = [member for member in view.members if member.thresholds.chosen] or view.members
+    chosen = [member for member in view.own if member.thresholds.chosen] or view.own
     return thresholds_of([member for member in chosen if member.thresholds.action == "stop"] or chosen)
 
 
@@ -22,7 +22,7 @@ def settings_of(view: Job) -> Settings:
         action=limits.action,
         specimen_dir=Path(limits.specimen_dir),
         kill_after=limits.kill_after,
-        dry_run=any(member.thresholds.dry_run for member in view.members),
+        dry_run=any(member.thresholds.dry_run for member in view.own),
         keep_specimens=limits.keep_specimens,
         keep_megabytes=limits.keep_megabytes,
         stack_locals=limits.stack_locals,

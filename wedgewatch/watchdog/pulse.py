@@ -4,7 +4,7 @@ import time
 
 from wedgewatch.analyzers.clock import Clock
 from wedgewatch.analyzers.member import FROZEN_AFTER
-from wedgewatch.collectors import ring_records
+from wedgewatch.collectors import host_news, ring_records
 from wedgewatch.collectors.ring import RingFile
 from wedgewatch.collectors.ring_records import NS
 from wedgewatch.collectors.run_folder import LiveJob
@@ -20,12 +20,18 @@ AGREEMENTS_SAMPLED = 32
 class Pulse:
     def __init__(self) -> None:
         self._signs: object = None
+        self._news: object = None
         self._changed_at = self._looked_at = 0.0
         self._longest_stall = 0.0
         self._agree_heads: dict[RingFile, int] = {}
 
     def is_due(self, job: LiveJob) -> bool:
         now = time.monotonic()
+        header = host_news.header(job.anchor.path)
+        news, self._news = self._news, header and (header.mood, header.current)
+        uneasy = header is not None and header.mood != 0 and now - self._looked_at >= UNEASY_REST / 2
+        if news != self._news or uneasy:
+            return True
         frozen = [_frozen_waits(ring) for ring in job.rings]
         trouble = [_trouble(ring) for ring in job.rings]
         if (frozen, trouble) != self._signs:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wedgewatch.analyzers.phrases import duration
-from wedgewatch.collectors import side_files
+from wedgewatch.collectors import host_news, side_files
 from wedgewatch.collectors import specimen as specimens
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.evidence.text import printable
@@ -22,6 +22,7 @@ STOPPING = "STOPPING"
 AT_STOP = "at-stop"  # within the alarm's specimen: the evidence on which the job was stopped
 SECONDS_TO_DIE = 5.0
 DISK_DEADLINE = 10.0
+OTHER_HOSTS_DEADLINE = 10.0
 _MARK = ".stopping"
 _POLL = 0.1
 _MOST_PIDS = 16
@@ -52,6 +53,7 @@ def end_job(job: LiveJob, kill_after: float) -> Ending:
     family = Family(job)
     living = family.living()
     _mark(job, family)
+    _await_other_hosts(job)
     killed, left = _end(family, living, kill_after)
     return Ending([each.pid for each in killed], [each.pid for each in left])
 
@@ -130,6 +132,16 @@ def _mark(job: LiveJob, family: Family) -> None:
     ):
         with contextlib.suppress(OSError):
             side_files.write(path, b"", job.rings[0].owner)
+
+
+def _await_other_hosts(job: LiveJob) -> None:
+    """The store may end with this host's processes, so the others must hear of the stop first."""
+    deadline = time.monotonic() + OTHER_HOSTS_DEADLINE
+    while (found := host_news.read(job.anchor.path)) and time.monotonic() < deadline:
+        header, news = found
+        if not (header.current and news.holdouts):
+            break
+        time.sleep(_POLL)
 
 
 def _end(family: Family, living: list[Identity], kill_after: float) -> tuple[list[Identity], list[Identity]]:

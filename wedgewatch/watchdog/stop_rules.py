@@ -83,6 +83,15 @@ def confirm(first: "Glance", evidence: Evidence) -> Decision:
     return Decision(True, f"the alarm has lasted {duration(last.alarm_age)}", verdict, evidence)
 
 
+def follow(glance: "Glance") -> Decision | None:
+    """Word from the store can't start a stop unless this host has raised the alarm too."""
+    raised = glance.episode and glance.episode.record.verdict
+    if not (glance.stopping_host and raised and len({ring.owner for ring in glance.job.rings}) == 1):
+        return None
+    verdict = glance.verdict if glance.verdict.wedged else raised
+    return Decision(True, f"host {glance.stopping_host} is stopping it", verdict, glance.job.look())
+
+
 def find_again(job: LiveJob) -> LiveJob:
     """Processes come and go, and a launcher may have put new ranks in the old ones' places."""
     jobs = RunFolder(job.folder).jobs()
@@ -106,6 +115,7 @@ class Glance:
         self._idle = all(clock.fed and not clock.pending for clock in self._clocks)
         self.progress_age = max((clock.progress_age for clock in self._clocks), default=0.0)
         self.alarm_age = min([self._age_in_rings(), *([episode.lasted] if episode else [])])
+        self.stopping_host = evidence.elsewhere.stopping if evidence.elsewhere else ""
         self.objection = self._objection()
 
     def _age_in_rings(self) -> float:
@@ -125,6 +135,8 @@ class Glance:
             return "its rings belong to several users"
         if is_final(self.verdict):
             return ""
+        if self._finding.culprits and all(member.hearsay for member in self._finding.culprits):
+            return "that is for the culprit's own host, which has its stacks and its GPUs"
         if self._idle:
             return "it has no work"
         if self.alarm_age < self.stop_after:
@@ -137,7 +149,7 @@ def _computes(evidence: Evidence, verdict: Verdict) -> str:
     if verdict.verdict != "straggler":
         return ""
     view = Job(evidence)
-    culprits = [member for member in view.members if member.id in verdict.culprit_ids]
+    culprits = [member for member in view.own if member.id in verdict.culprit_ids]
     busy = culprits and all(not member.stopped and causes.is_computing(view, member) for member in culprits)
     return "it may pass by itself (computing)" if busy else ""
 

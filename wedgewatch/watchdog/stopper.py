@@ -46,6 +46,10 @@ class _Patience:
 
     def decide(self, job: LiveJob, episode: Episode) -> Decision | None:
         glance = Glance(job, episode, None)
+        if followed := stop_rules.follow(glance):
+            if folder := specimen_of(episode.record.verdict):
+                specimen.await_completion(folder, SPECIMEN_IS_FRESH_FOR - episode.lasted)
+            return followed
         if glance.verdict.cause in stop_rules.PASSING:
             self._excused, self._critical_since = True, None
         if glance.objection or time.monotonic() < self._rest_until:

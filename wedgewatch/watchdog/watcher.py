@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from wedgewatch.analyzers.analyze import conclude
-from wedgewatch.analyzers.finding import Finding
 from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.member import SILENT_AFTER
 from wedgewatch.collectors import run_folder
@@ -18,6 +17,7 @@ from wedgewatch.recorder import layout
 from wedgewatch.recorder.settings import Settings
 from wedgewatch.watchdog import policy, stop, stop_rules
 from wedgewatch.watchdog.alarms import Alarms
+from wedgewatch.watchdog.course import Course
 from wedgewatch.watchdog.disagreements import Disagreements
 from wedgewatch.watchdog.duties import Duties
 from wedgewatch.watchdog.episodes import Episode
@@ -28,20 +28,13 @@ from wedgewatch.watchdog.pulse import AGREEMENTS_SAMPLED, Pulse
 
 OPS_IN_A_LOOK = 32
 SCAN_EVERY = 2.0
-CLEAR_AFTER = 1.0  # seconds without a reason for the alarm
-REVISE_AFTER = 2.0
-ABANDONED_AFTER = 20.0  # a claim with no verdict by then is a frozen watcher's, not a slow one's
 KEEP_HELPERS_FOR = 60.0  # beyond stall_after; their last progress still counts until then
 
 
 @dataclass
 class _Memory:
+    course: Course
     pulse: Pulse = field(default_factory=Pulse)
-    hold_until: float = 0.0
-    paused: bool = False
-    same_since: float = 0.0
-    conclusion: object = "none yet"
-    revised: bool = False
     disagreements: Disagreements = field(default_factory=Disagreements)
 
 
@@ -53,6 +46,7 @@ class Watcher:
         outside: bool,
         on_alarm: Callable[[Verdict], object] | None = None,
         launcher: str = "",
+        reserve: bool = False,
     ) -> None:
         self.settings = settings  # this watcher's own; what a job has asked for is in its rings
         self.on_alarm = on_alarm
@@ -64,7 +58,7 @@ class Watcher:
         self._folder = RunFolder(settings.run_dir)
         self._owns = owns
         self._outside = outside
-        self._lease = Lease(outside)
+        self._lease = Lease(outside, reserve)
         self._jobs: list[LiveJob] = []
         self._memory: dict[Path, _Memory] = {}
         self._announced: set[float] = set()
@@ -80,8 +74,8 @@ class Watcher:
             self._scan()
         for job in self._jobs:
             memory = self._memory[job.rings[0].path]
-            if was_frozen:  # the others may have been too, and need a moment to say so
-                memory.hold_until = now + SILENT_AFTER
+            if was_frozen:
+                memory.course.thawed()
             try:
                 if self._lease.take(job) or urgent:
                     self._lead(job, memory, urgent)
@@ -95,9 +89,11 @@ class Watcher:
         jobs = self._folder.jobs()
         self._jobs = [job for job in jobs if any(map(self._owns, job.rings))]
         self._memory = {
-            job.rings[0].path: self._memory.get(job.rings[0].path) or _Memory() for job in self._jobs
+            job.rings[0].path: self._memory.get(job.rings[0].path) or _Memory(Course(self.alarms))
+            for job in self._jobs
         }
         self._scanned_at = time.monotonic()
+        self._duties.report_to_other_hosts(self._jobs, self.settings, self._outside)
         if not self._swept:
             self._swept = True
             for job in jobs:
@@ -124,62 +120,17 @@ class Watcher:
             self._scan()  # a process that has only just joined may hold the answer
             job = next((new for new in self._jobs if new.rings[0] is job.rings[0]), job)
         view = Job(job.look(OPS_IN_A_LOOK, max(memory.pulse.new_agreements(job), AGREEMENTS_SAMPLED)))
-        over = all(member.gone for member in view.members)
+        over = all(member.gone for member in view.own)
         self._drop_old_helpers(job, view)
         finding, clocks = conclude(view)
         memory.pulse.looked(job, clocks)
-        self._follow_episode(job, memory, episode, finding, view.paused, urgent or over)
-        if finding.alarm and policy.limits_of(view).action == "stop":
+        memory.course.follow(job, episode, view, finding, urgent or over)
+        told_to_stop = view.evidence.elsewhere and view.evidence.elsewhere.stopping
+        if (finding.alarm or told_to_stop) and policy.limits_of(view).action == "stop":
             self._duties.stop_when_due(Episode.of(job))
         memory.disagreements.report(job, view)
         if over:
             self._end(job)
-
-    def _follow_episode(
-        self,
-        job: LiveJob,
-        memory: _Memory,
-        episode: Episode | None,
-        finding: Finding,
-        paused: bool,
-        urgent: bool,
-    ) -> None:
-        now = time.monotonic()
-        if memory.paused and not paused:
-            memory.hold_until = now + SILENT_AFTER
-        memory.paused = paused
-        conclusion = finding.alarm and (finding.verdict, {member.id for member in finding.culprits})
-        if conclusion != memory.conclusion:
-            memory.conclusion, memory.same_since, memory.revised = conclusion, now, False
-        steady_for = now - memory.same_since
-        if episode is None:
-            # A thaw can make the living look stuck, but it makes nobody look dead.
-            if finding.alarm and (urgent or finding.verdict == "dead_rank" or now >= memory.hold_until):
-                memory.revised = self.alarms.start(job) is not None
-        elif episode.record.verdict is None:
-            if episode.take_over():
-                self.alarms.report(job, episode)
-            elif episode.lasted > ABANDONED_AFTER:
-                episode.close()
-        elif not finding.alarm:
-            if (
-                steady_for >= CLEAR_AFTER
-                and not paused
-                and finding.verdict in ("healthy", "idle", "inconclusive")
-                and not self._is_ending(job)
-            ):
-                self.alarms.clear(job, episode)
-        elif steady_for >= REVISE_AFTER and not memory.revised:
-            memory.revised = True
-            self.alarms.revise(job, episode)
-
-    @staticmethod
-    def _is_ending(job: LiveJob) -> bool:
-        """A job that is being shut down has not recovered."""
-        ranks = [ring for ring in job.rings if run_folder.is_member(ring)] or job.rings
-        closed_at = max(ring.time_of(layout.CLOSING_AT) for ring in job.rings)
-        left = all(ring.words[layout.EXIT_AT] or run_folder.is_gone(ring) for ring in ranks)
-        return left or (closed_at > 0 and time.monotonic() - closed_at < 60)
 
     def _drop_old_helpers(self, job: LiveJob, view: Job) -> None:
         """Or a job that starts a worker for each task would fill the tmpfs."""
@@ -211,10 +162,10 @@ class Watcher:
             self._announce(job)
             if not stop.is_stopping(job):
                 self.alarms.end_with_job(job, episode)
-                asked = policy.settings_of(Job(job.look(0, 0)))
-                self.ended_wedged |= (
-                    asked.action == "stop" and not asked.dry_run and stop_rules.is_final(verdict)
-                )
+                evidence = job.look(0, 0)
+                asked = policy.settings_of(Job(evidence))
+                due = stop_rules.is_final(verdict) or bool(evidence.elsewhere and evidence.elsewhere.stopping)
+                self.ended_wedged |= asked.action == "stop" and not asked.dry_run and due
         remove_if_spent(job)
 
     def finish(self) -> None:
@@ -239,6 +190,10 @@ class Watcher:
         for job in self._jobs:
             if not any(other.status.launcher for other in job.rings):
                 self._duties.call_stand_in(job, ring, self.settings)
+
+    def awaits_other_hosts(self) -> bool:
+        """A job has ended here, and its reporter may yet learn why."""
+        return any(run_folder.has_ended(job) and job.has_reporter for job in self._jobs)
 
     def has_open_episode(self) -> bool:
         return any(Episode.of(job) for job in self._jobs)

@@ -1,0 +1,43 @@
+"""What one host knows about the rest of a job that spans hosts. All times here are durations."""
+
+from wedgewatch.evidence.base import Data
+
+
+class Reports(Data):
+    """What some processes tell the progress clock. Without them, it may mislead."""
+
+    progress: bool = False
+    front_end: bool = False
+    grace_left: float = 0.0
+
+
+class UnheardHost(Data):
+    """A host that was heard before, and is not now. Its ranks may be well."""
+
+    host: str
+    ranks: list[int] = []
+    silent_for: float = 0.0
+
+
+class Overall(Data):
+    """The clock of the whole job, from a host that has heard the others and has found no wedge."""
+
+    hosts: int
+    fed: bool = False
+    pending: int = 0
+    progress_age: float | None = None
+    stalled_for: float | None = None
+    grace: str | None = None
+    off: str = ""
+
+
+class Elsewhere(Data):
+    lost: str = ""  # why no other host can be heard
+    unheard: list[UnheardHost] = []
+    unheard_reports: Reports | None = None
+    overall: Overall | None = None  # stands in for the other hosts' processes in a large, calm job
+    stopping: str = ""  # a host whose `stop` is ending the job
+
+    @property
+    def blind(self) -> bool:
+        return bool(self.lost or self.unheard)
