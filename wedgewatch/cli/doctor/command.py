@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from wedgewatch.cli.doctor.result import ANYWHERE, BARE_METAL, DOCKER, KUBERNETES, Result
+from wedgewatch.cli.doctor.result import ANYWHERE, BARE_METAL, DOCKER, KUBERNETES, Report, Result
 from wedgewatch.cli.options import RunDir, SpecimenDir, fail, settings_from
 from wedgewatch.evidence.text import printable
 from wedgewatch.recorder.settings import Settings
@@ -36,7 +36,7 @@ def doctor(
             _show(result, place, console)
     failed = [result.name for result in results if result.status == "failed"]
     if as_json:
-        report = {"schema": 1, "ok": not failed, "environment": place, "checks": results}
+        report = Report(ok=not failed, environment=place, checks=results)
         print(msgspec.json.format(msgspec.json.encode(report), indent=2).decode())
     elif failed:
         console.print(Text(f"\nNot working: {', '.join(dict.fromkeys(failed))}.", "bold red"))

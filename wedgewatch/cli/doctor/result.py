@@ -1,4 +1,4 @@
-"""What one of the doctor's trials found."""
+"""What the doctor's trials found. Its JSON form is a public interface: add to it, never take away."""
 
 from typing import Literal
 
@@ -13,3 +13,10 @@ class Result(msgspec.Struct):
     status: Status
     detail: str
     fixes: dict[str, str] = {}  # by where wedgewatch runs
+
+
+class Report(msgspec.Struct, kw_only=True):
+    schema: int = 1
+    ok: bool
+    environment: str
+    checks: list[Result]
