@@ -104,7 +104,7 @@ def _first_on_their_hosts(job: Job) -> list[Member]:
 
 
 def _gone_for(member: Member) -> float:
-    seen = member.process.status and member.process.status.gone_for
+    seen = member.process.status.gone_for if member.process.status else None
     return member.age(member.last_sign) if seen is None else seen
 
 

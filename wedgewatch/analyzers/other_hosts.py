@@ -119,6 +119,6 @@ def overall(clocks: list[Clock], hosts: int) -> Overall:
 
 
 def would_stop(process: Process) -> bool:
-    limits = process.recording and process.recording.thresholds
+    limits = process.recording.thresholds if process.recording else None
     alive = process.status is not None and process.status.state != "gone"
     return alive and limits is not None and limits.action == "stop"

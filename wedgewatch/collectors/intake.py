@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from wedgewatch.collectors import specimen, stored_rings
+from wedgewatch.collectors import merging, specimen, stored_rings
 from wedgewatch.collectors.sources import registry
 from wedgewatch.collectors.sources.base import Found
 from wedgewatch.collectors.sources.combine import add_files
@@ -43,7 +43,7 @@ def take_in(paths: Sequence[Path], on_progress: OnProgress | None = None) -> Int
         reader.read_rings()
     if not reader.parts and not any(found.kinds for found in reader.files):
         raise InputError(reader.why_nothing())
-    evidence = _join(reader.parts)
+    evidence = merging.join(reader.parts)
     if reader.files:
         add_files(evidence, reader.files)
     evidence.missing += reader.problems
@@ -110,8 +110,7 @@ class _Reader:
             except InputError as error:
                 self.problem(str(error).replace(str(path), name))
                 continue
-            hosts = {process.host for each in chosen for process in each.processes}
-            if chosen and (part.job != chosen[0].job or hosts >= {each.host for each in part.processes}):
+            if chosen and not merging.adds_a_host(part, chosen):
                 left_out += 1
                 continue
             chosen.append(part)
@@ -137,13 +136,3 @@ class _Reader:
         more = len(self.unrecognised) - _MOST_NAMED
         names = ", ".join(self.unrecognised[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
         return f"{names}: not recognised as a specimen, a stack dump, a log of a hang, nvidia-smi or ps"
-
-
-def _join(parts: list[Evidence]) -> Evidence:
-    evidence = parts[0] if parts else Evidence()
-    for part in parts[1:]:
-        known = {process.id for process in evidence.processes}
-        evidence.processes += [process for process in part.processes if process.id not in known]
-        evidence.gpus += part.gpus
-        evidence.missing += part.missing
-    return evidence

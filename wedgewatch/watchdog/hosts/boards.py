@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Protocol
@@ -36,9 +37,8 @@ def load(address: Address) -> None:
 
 
 def connect(address: Address) -> Board:
-    kinds = {"tcp": TcpBoard, "file": FileBoard, "ray": RayBoard}
-    board: Board = kinds[address.scheme](address.place, f"{_PREFIX}.{address.name}.")
-    return board
+    kinds: dict[str, Callable[[str, str], Board]] = {"tcp": TcpBoard, "file": FileBoard, "ray": RayBoard}
+    return kinds[address.scheme](address.place, f"{_PREFIX}.{address.name}.")
 
 
 class TcpBoard:

@@ -1,0 +1,59 @@
+"""Joins the specimens that several hosts took of one job."""
+
+from msgspec.structs import replace
+
+from wedgewatch.evidence.hosts import Elsewhere
+from wedgewatch.evidence.process import Evidence, Process
+
+
+def adds_a_host(part: Evidence, chosen: list[Evidence]) -> bool:
+    """Whether it is of the same job as those chosen so far, and from none of their hosts."""
+    own, others = _first_hand([part]), _first_hand(chosen)
+    if {process.host for process in own} <= {process.host for process in others}:
+        return False
+    # Each host makes up a name of its own for a job that was given none.
+    shared = {p.id for p in part.processes} & {p.id for each in chosen for p in each.processes}
+    meets = bool(_worlds(own) & _worlds(others)) and not _ranks(own) & _ranks(others)
+    return part.job == chosen[0].job or bool(shared) or meets
+
+
+def join(parts: list[Evidence]) -> Evidence:
+    """What a host read itself replaces what another heard of it."""
+    if len(parts) < 2:
+        return parts[0] if parts else Evidence()
+    evidence, processes = parts[0], {process.id: process for process in reversed(_first_hand(parts))}
+    hosts, ranks = {process.host for process in processes.values()}, _ranks(list(processes.values()))
+    for part in parts:
+        for gpu in part.gpus:
+            gpu.host = gpu.host or next((p.host for p in _first_hand([part])), "")
+        for heard in part.processes:
+            if heard.news_age is not None and heard.host not in hosts and not _ranks([heard]) & ranks:
+                processes.setdefault(heard.id, heard)
+    for process in processes.values():
+        process.read_apart = len(hosts) > 1
+    return replace(
+        evidence,
+        processes=[p for part in parts for p in part.processes if processes.get(p.id) is p],
+        gpus=[gpu for part in parts for gpu in part.gpus],
+        missing=[line for part in parts for line in part.missing],
+        trigger=next((part.trigger for part in parts if part.trigger != "manual"), evidence.trigger),
+        elsewhere=_still_unheard(parts, {process.host for process in processes.values()}),
+    )
+
+
+def _still_unheard(parts: list[Evidence], hosts: set[str]) -> Elsewhere | None:
+    views = sorted((part.elsewhere for part in parts if part.elsewhere), key=lambda view: bool(view.lost))
+    unheard = [host for view in views[:1] for host in view.unheard if host.host not in hosts]
+    return replace(views[0], unheard=unheard, overall=None) if unheard else None
+
+
+def _first_hand(parts: list[Evidence]) -> list[Process]:
+    return [process for part in parts for process in part.processes if process.news_age is None]
+
+
+def _worlds(processes: list[Process]) -> set[tuple[str, int | None]]:
+    return {(process.world, process.world_size) for process in processes if process.rank is not None}
+
+
+def _ranks(processes: list[Process]) -> set[tuple[str, int]]:
+    return {(process.replica, process.rank) for process in processes if process.rank is not None}
