@@ -1,6 +1,7 @@
 """Takes a specimen. As a helper, it adds the slow evidence to one."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,7 +23,15 @@ MOST_RINGLESS_PROFILES = 16
 
 def begin(evidence: Evidence, verdict: Verdict, specimen_dir: Path, token: str = "") -> Path:
     """Writes the rings, the states, the manifest and the verdict so far."""
-    folder = specimen.create(specimen_dir, evidence, token)
+    token = token or os.urandom(4).hex()
+    try:
+        folder = specimen.create(specimen_dir, evidence, token)
+    except OSError:
+        # On a full disk, or a folder with nothing in it would pass for the latest specimen.
+        for empty in (*specimen_dir.glob(f"*-{token}/rings"), *specimen_dir.glob(f"*-{token}")):
+            with contextlib.suppress(OSError):
+                empty.rmdir()
+        raise
     verdict.specimen = str(folder)
     specimen.write_json(folder / VERDICT, verdict)
     return folder

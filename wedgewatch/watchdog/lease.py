@@ -1,5 +1,6 @@
 """Picks the one watcher that reads a job's rings. No lock is held, so a stopped leader blocks nobody."""
 
+import contextlib
 import os
 import struct
 import time
@@ -29,7 +30,8 @@ class Lease:
             now = time.monotonic()
             leads = self._outside or holder == self._token or not 0 <= now - renewed < LAPSES_AFTER
             if leads and not self._reserve:
-                os.pwrite(descriptor, _HOLDER.pack(self._token, now), 0)
+                with contextlib.suppress(OSError):  # on a full tmpfs all lead, and the claim picks one
+                    os.pwrite(descriptor, _HOLDER.pack(self._token, now), 0)
             return leads
         finally:
             os.close(descriptor)
