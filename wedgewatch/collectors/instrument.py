@@ -1,5 +1,9 @@
 """What every live instrument shares: a deadline, and a way to say that it could not run."""
 
+import math
+import os
+import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -25,13 +29,25 @@ def run_child(command: Sequence[str], *, deadline: float) -> Outcome:
     try:
         # Files, because a pipe that an abandoned child holds open would never end.
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+            child = subprocess.Popen(
+                [*_guard(deadline), *command],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,  # out of the reach of Ctrl-Z
+            )
             code = _wait_or_kill(child, deadline)
             out.seek(0)
             err.seek(0)
             return Outcome(code, out.read().decode(errors="replace"), err.read().decode(errors="replace"))
     except OSError as error:
         raise Unavailable(f"could not start {command[0]}: {error.strerror or error}") from error
+
+
+def _guard(deadline: float) -> list[str]:
+    """Keeps the deadline if this process is killed or suspended. A hung py-spy may hold a rank paused."""
+    timeout = shutil.which("timeout", path=os.pathsep.join([os.defpath, *os.get_exec_path()]))
+    return [timeout, "-s", "KILL", str(math.ceil(max(deadline, 0.0)) + 1)] if timeout else []
 
 
 def _wait_or_kill(child: "subprocess.Popen[bytes]", deadline: float) -> int | None:
@@ -41,6 +57,7 @@ def _wait_or_kill(child: "subprocess.Popen[bytes]", deadline: float) -> int | No
         return None
     finally:
         if child.returncode is None:
-            child.kill()
+            with suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL)
             with suppress(subprocess.TimeoutExpired):
                 child.wait(_SECONDS_TO_DIE)

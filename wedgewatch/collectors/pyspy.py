@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shutil
+import signal
 import sys
 import sysconfig
 import tempfile
@@ -121,5 +122,8 @@ def _failure(outcome: Outcome, pid: int, deadline: float) -> Unavailable:
         )
     if not os.path.exists(f"/proc/{pid}"):
         return Unavailable(f"py-spy could not read pid {pid}: there is no such process")
+    if outcome.code < 0:
+        how = next((known.name for known in signal.Signals if known == -outcome.code), "a signal")
+        return Unavailable(f"py-spy was ended by {how} while it read pid {pid}: capture again")
     reason = next(iter(outcome.err.strip().splitlines()), "it found no stacks").removeprefix("Error: ")
     return Unavailable(f"py-spy could not read pid {pid}: {reason}; try `py-spy dump --pid {pid}`")

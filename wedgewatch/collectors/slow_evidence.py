@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -47,21 +48,24 @@ def add(
         # With no ring to say how long it has waited, only a second look tells stuck from busy.
         for pause in (0.0,) if process.recording else (0.0, PROFILE_SECONDS):
             time.sleep(pause)
-            with turn:
+            with turn, _same_process(process):
                 dumps.append(_dump(process, ring_of.get(process.id), missing))
             specimen.write_json(specimen.process_file(folder, "stacks", process), dumps)
 
     def take_profile(process: Process) -> None:
-        profile = pyspy.profile(process.pid or 0, seconds=PROFILE_SECONDS)
+        with _same_process(process):
+            profile = pyspy.profile(process.pid or 0, seconds=PROFILE_SECONDS)
         specimen.write_json(specimen.process_file(folder, "profiles", process), profile)
 
     def take_locals(process: Process) -> None:
-        with turn:
+        with turn, _same_process(process):
             found = stack_locals.read(process.pid or 0)
         specimen.write_json(specimen.process_file(folder, "locals", process), found)
 
     def take_usage(process: Process) -> None:
-        usage[process.id] = processes.measure_usage(process, USAGE_SECONDS)
+        with _same_process(process):
+            measured = processes.measure_usage(process, USAGE_SECONDS)
+        usage[process.id] = measured
 
     tasks: list[tuple[str, str, Callable[[], None]]] = [
         *(("stacks", process.id, partial(take_stacks, process)) for process in live),
@@ -78,6 +82,16 @@ def add(
     specimen.write_json(folder / specimen.USAGE, dict(usage))
     lines = [_with_whom(reason, ids, len(live)) for reason, ids in list(missing.items())]
     specimen.write_json(folder / specimen.INSTRUMENTS, specimen.Instruments(lines))
+
+
+@contextmanager
+def _same_process(process: Process) -> Iterator[None]:
+    """A later holder of its pid must not be paused, and what was read of one is no evidence."""
+    if not processes.is_reachable(process):
+        raise ProcessLookupError
+    yield
+    if not processes.is_reachable(process) and processes.status_of(process.pid or 0, None).state != "gone":
+        raise ProcessLookupError
 
 
 def _is_stopped(process: Process) -> bool:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from wedgewatch.recorder import identity, layout, patches, state, torch_device, torch_hooks, vitals
+from wedgewatch.recorder import identity, layout, patches, spare, state, torch_device, torch_hooks, vitals
 from wedgewatch.recorder.patches import Function
 from wedgewatch.recorder.ring import Ring
 from wedgewatch.recorder.settings import Settings
@@ -58,8 +58,8 @@ def stop() -> None:
     if state.settings is None:
         return
     if state.tables is not None:
-        state.tables.ring.path.unlink(missing_ok=True)
-        state.tables.ring.path.with_suffix(layout.STACKS_SUFFIX).unlink(missing_ok=True)
+        for suffix in (layout.SUFFIX, layout.STACKS_SUFFIX, spare.SUFFIX):
+            state.tables.ring.path.with_suffix(suffix).unlink(missing_ok=True)
     state.settings = None
     state.drop_ring()
     state.on_open.clear()

@@ -40,7 +40,8 @@ def intern(text: str, pool: str = "site") -> int:
             return UNKNOWN
         _room[pool] -= cost
         offset, number = len(_table), len(_ids)
-        _table.extend(line)
+        # No call lies between these two, so no fork or signal handler can part an id from its line.
+        _table[offset:] = line
         _ids[text] = number
         if _copy_to:
             _copy_to(offset, line)

@@ -1,5 +1,6 @@
 """The writer's side of a ring file: creating it, and the parts of it that change rarely."""
 
+import contextlib
 import json
 import mmap
 import os
@@ -10,7 +11,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from wedgewatch.recorder import extension, layout, names
+from wedgewatch.recorder import extension, layout, names, spare
 
 
 def private_folder(path: Path) -> None:
@@ -43,6 +44,8 @@ class Ring:
             names.mirror(self._write_names)
             self.publish()
             draft.rename(self.path)
+            with contextlib.suppress(OSError):
+                spare.hold(self.path)
         finally:
             os.close(descriptor)
             draft.unlink(missing_ok=True)

@@ -12,7 +12,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import repeat
+from itertools import chain, repeat
+from operator import methodcaller
 from typing import Any
 
 from wedgewatch.recorder import layout, native, state, torch_device
@@ -48,7 +49,6 @@ class Vitals:
         if gap > FROZEN_AFTER and used < 1.5 * self._cpu_per_tick + gap / 4:
             words[layout.THAWED_AT] = now
         words[layout.HEARTBEAT] = now
-        words[layout.WATCHDOG_TID] = threading.get_native_id()
         self._cpu, self._cpu_per_tick = cpu, used * layout.TICK / max(gap, layout.TICK)
         if "self-reports" not in state.off:
             with state.guarded("self-reports"):
@@ -132,24 +132,30 @@ def _collection_marker(ring: Ring) -> Callable[[str, Any], object]:
     return partial(getattr, phases())
 
 
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    # Python 3.11 deadlocks if a collection starts inside sys._current_frames (CPython gh-106883).
-    enabled = gc.isenabled()
-    gc.disable()
+def _frames_and_exceptions() -> list[dict[int, Any]]:
+    """With the collector off, or Python 3.11 can deadlock in these calls (CPython gh-106883).
+
+    The steps are chained so that no bytecode, and so no other thread, runs between them. Otherwise a fork
+    could leave a child with its collector off, or we could undo the program's own `gc.disable()`.
+    """
+    call, reads = methodcaller("__call__"), (sys._current_frames, sys._current_exceptions)
+    steps = {True: (gc.disable, *reads, gc.enable), False: reads}
+    results: list[Any] = []
+    was_enabled = gc.isenabled()
     try:
-        yield
-    finally:
-        if enabled:
+        results += map(call, chain.from_iterable(map(steps.__getitem__, map(call, [gc.isenabled]))))
+    except Exception:  # an audit hook may refuse
+        if was_enabled:
             gc.enable()
+        raise
+    return [result for result in results if result is not None]
 
 
 def _threads(tables: Tables) -> dict[str, Any]:
     """The main thread and those that have stamped."""
     words = tables.ring.words
     lanes = {words[layout.LANES_AT + n * layout.LANE_WORDS]: n for n in range(words[layout.LANES_USED])}
-    with _no_collection():
-        frames, handling = sys._current_frames(), sys._current_exceptions()
+    frames, handling = _frames_and_exceptions()
     # `threading.enumerate` takes a lock that the served program takes too.
     threads = list(vars(threading)["_active"].values())
     stacks, raised = [], []

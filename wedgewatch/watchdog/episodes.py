@@ -14,7 +14,7 @@ from wedgewatch.collectors import processes, side_files, specimen
 from wedgewatch.collectors.run_folder import LiveJob
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.verdict import Verdict
-from wedgewatch.recorder import layout
+from wedgewatch.recorder import layout, spare
 
 SUFFIX = ".alarm"
 
@@ -84,6 +84,9 @@ class Episode:
         """Of all the watchers that try at once, exactly one succeeds."""
         record = Record(time.monotonic(), token=os.urandom(4).hex(), claimed_by=_this_process())
         episode = cls(job.rings[0].path.with_suffix(SUFFIX), record, job.rings[0].owner)
+        for ring in job.rings:
+            with contextlib.suppress(OSError):
+                spare.release(ring.path)
         try:
             side_files.write(episode.path, msgspec.json.encode(episode.record), episode.owner, replace=False)
         except FileExistsError:

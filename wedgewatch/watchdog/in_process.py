@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from wedgewatch.evidence.verdict import Verdict
     from wedgewatch.watchdog.watcher import Watcher
 
-WATCHING = "the watchdog"
+WATCHING, HEARTBEAT = "the watchdog", "the heartbeat"
 EXIT_DEADLINE = 5.0
 # A peer's sockets close a moment before the kernel shows it as gone, so a failure is looked at twice or more.
 LOOKS_AFTER_FAILURE = (0.0, 0.05, 0.15, 0.3)
@@ -43,6 +43,8 @@ def uninstall() -> None:
     global _on_alarm
     if _thread is not None:
         _thread.halt()
+        if _thread.is_alive():
+            _thread.join(EXIT_DEADLINE)
     _forget_thread()
     _on_alarm = None
     lifecycle.stop()
@@ -104,14 +106,14 @@ class _WatchdogThread(threading.Thread):
         self._looked_last = threading.Event()
         self._failed_at = 0
         self._faults = 0
+        self._blind = False
         self._watcher: Watcher | None = None
         with state.guarded("the faulthandler fallback"):
             self.vitals.offer_stack_dumps()
         with state.guarded(WATCHING):
             self._watcher = _new_watcher(ring)
         # A watcher writes specimens and logs, which can block. A late heartbeat would read as a held GIL.
-        self._beaten = threading.Event()
-        self._look_last = False
+        self._beating = threading.Lock()
         self._watching = threading.Thread(target=self._keep_watch, name=f"{self.name}-watcher", daemon=True)
 
     def start(self) -> None:
@@ -120,27 +122,32 @@ class _WatchdogThread(threading.Thread):
         self.programs_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - own)
         try:
             super().start()
-            # The program may take the GIL for good before the first beat.
             self._ring.words[layout.WATCHDOG_TID] = self.native_id or 0
             self._watching.start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, self.programs_mask)
 
     def run(self) -> None:
-        with state.guarded("the heartbeat"):
+        with state.guarded(HEARTBEAT):
             while not self._halted:
-                self._wake.wait(layout.TICK)
-                self._wake.clear()
-                exiting = self._exiting
+                # Not a timed wait: some builds of Python time those on the wall clock, which can be set back.
+                time.sleep(layout.TICK)
+                self._beat()
+                self._wake.set()
+
+    def _beat(self) -> None:
+        with self._beating:
+            if not self._halted:
                 self.vitals.beat()
-                self._look_last = exiting
-                self._beaten.set()
 
     def _keep_watch(self) -> None:
         while not self._halted:
-            self._beaten.wait()
-            self._beaten.clear()
-            exiting = self._look_last and not self._looked_last.is_set()
+            self._wake.wait()
+            self._wake.clear()
+            exiting = self._exiting and not self._looked_last.is_set()
+            if exiting or self._ring.words[layout.FAILED_AT] != self._failed_at:
+                with state.guarded(HEARTBEAT):
+                    self._beat()  # the process may not live to the next one
             if self._watcher is not None and not self._halted:
                 with state.guarded(WATCHING):
                     self._watch(self._watcher, exiting)
@@ -165,11 +172,29 @@ class _WatchdogThread(threading.Thread):
             if exiting:
                 watcher.finish()
             self._faults = 0
+            self._check_ring()
         except Exception as error:
             self._faults += 1
-            if self._faults == FAULTS_BORNE:
+            if self._faults < FAULTS_BORNE:
+                return
+            if isinstance(error, OSError):  # a lack of room or of descriptors passes
+                self._go_blind(str(error))
+            else:
                 self._watcher = None
                 state.contain(WATCHING, error)
+
+    def _check_ring(self) -> None:
+        if os.path.exists(self._ring.path):
+            if self._blind:
+                state.log.warning("wedgewatch: process %d watches again.", self._ring.pid)
+            self._blind = False
+        elif not self._ring.words[layout.EXIT_AT]:
+            self._go_blind(f"its ring {self._ring.path} has been removed, and only a restart makes another")
+
+    def _go_blind(self, reason: str) -> None:
+        if not self._blind:
+            state.log.warning("wedgewatch: process %d can't watch, and runs on: %s", self._ring.pid, reason)
+        self._blind = True
 
     def last_look(self) -> None:
         if self.is_alive() and self._watching.is_alive() and not self._looked_last.is_set():
@@ -178,12 +203,13 @@ class _WatchdogThread(threading.Thread):
             self._looked_last.wait(EXIT_DEADLINE)
 
     def halt(self) -> None:
+        """This thread may sleep out its tick, but it does nothing more."""
         self._halted = True
         self._wake.set()
-        self._beaten.set()
-        for thread in (self, self._watching):
-            if thread.is_alive():
-                thread.join(EXIT_DEADLINE)
+        if self._beating.acquire(timeout=EXIT_DEADLINE):
+            self._beating.release()
+        if self._watching.is_alive():
+            self._watching.join(EXIT_DEADLINE)
 
 
 def _new_watcher(ring: Ring) -> "Watcher | None":
