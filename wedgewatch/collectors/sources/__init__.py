@@ -1,1 +1,6 @@
-"""Readers of other tools' output, one module for each. `registry` lists them."""
+"""Evidence from other tools' saved output.
+
+`files` walks the paths, and `registry` shows each file to the sources: `ps` and the five subpackages.
+`text` streams a file past them, with its `prefixes` taken off, and they fill in one `Found` for each file.
+`combine` joins those into the evidence, once `merge` has decided which sightings are one process.
+"""

@@ -7,9 +7,9 @@ from typing import IO, ClassVar, NamedTuple
 
 from wedgewatch.collectors.sources import limits
 from wedgewatch.collectors.sources.flight.dump import Dump
-from wedgewatch.collectors.sources.nccl_groups import Sighting
+from wedgewatch.collectors.sources.nccl.groups import Sighting
+from wedgewatch.collectors.sources.nccl.ras_reports import Report
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
-from wedgewatch.collectors.sources.ras_reports import Report
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.gpu import Gpu
 from wedgewatch.evidence.process import Process
@@ -59,6 +59,10 @@ class Found:
         process = self.process(speaker, maybe=maybe)
         process.dumps = [*process.dumps, dump][-limits.DUMPS_KEPT :]
         return process
+
+    def add_ras(self, report: Report) -> None:
+        """The last two tell frozen counts from moving ones."""
+        self.ras = [*self.ras[-1:], report]
 
     def recognise(self, kind: str) -> None:
         if kind not in self.kinds:

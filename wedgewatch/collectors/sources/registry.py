@@ -5,21 +5,27 @@ import re
 from typing import IO
 
 from wedgewatch.collectors.sources.base import FileSource, Found, JsonSource, LineSource
-from wedgewatch.collectors.sources.engine_logs import EngineLog, EngineMetrics
 from wedgewatch.collectors.sources.flight.reader import FLIGHT_JSON, FLIGHT_PASTES, FLIGHT_PICKLE
 from wedgewatch.collectors.sources.json_values import JsonValues
-from wedgewatch.collectors.sources.kernel_log import KernelLog
-from wedgewatch.collectors.sources.nccl_watchdog import NcclWatchdog
+from wedgewatch.collectors.sources.logs.engine_metrics import EngineMetrics
+from wedgewatch.collectors.sources.logs.engines import EngineLog
+from wedgewatch.collectors.sources.logs.gloo import GlooErrors
+from wedgewatch.collectors.sources.logs.kernel import KernelLog
+from wedgewatch.collectors.sources.logs.torchrun import TorchrunFailure
+from wedgewatch.collectors.sources.nccl.ras_json import RAS_JSON
+from wedgewatch.collectors.sources.nccl.ras_text import RasText
+from wedgewatch.collectors.sources.nccl.watchdog import NcclWatchdog
 from wedgewatch.collectors.sources.ps import Ps
-from wedgewatch.collectors.sources.pyspy_data import JSON_DUMP, SPEEDSCOPE, PySpyRaw
-from wedgewatch.collectors.sources.pyspy_text import PySpyText
-from wedgewatch.collectors.sources.python_stacks import Faulthandler, Tracebacks
-from wedgewatch.collectors.sources.ras import RAS_JSON, RasText
-from wedgewatch.collectors.sources.smi_csv import SmiCsv
-from wedgewatch.collectors.sources.smi_query import SmiQuery, SmiXml
-from wedgewatch.collectors.sources.smi_table import SmiDmon, SmiTable
+from wedgewatch.collectors.sources.smi.csv import SmiCsv
+from wedgewatch.collectors.sources.smi.dmon import SmiDmon
+from wedgewatch.collectors.sources.smi.query import SmiQuery
+from wedgewatch.collectors.sources.smi.table import SmiTable
+from wedgewatch.collectors.sources.smi.xml import SmiXml
+from wedgewatch.collectors.sources.stacks.faulthandler import Faulthandler
+from wedgewatch.collectors.sources.stacks.pyspy_data import JSON_DUMP, SPEEDSCOPE, PySpyRaw
+from wedgewatch.collectors.sources.stacks.pyspy_text import PySpyText
+from wedgewatch.collectors.sources.stacks.tracebacks import Tracebacks
 from wedgewatch.collectors.sources.text import read_text
-from wedgewatch.collectors.sources.torch_errors import GlooErrors, TorchrunFailure
 
 _REPORT_MARK = re.compile(
     rb'(?:<!DOCTYPE html>)?<!-- wedgewatch report -->|\{"otherData":\{"wedgewatch report"'

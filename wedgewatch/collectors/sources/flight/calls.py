@@ -42,7 +42,6 @@ def describe(entry: Entry, group: GroupInfo, dump: Dump, site: str) -> Call | No
     torch_dtype = "".join(entry.input_dtypes[:1])
     dtype, width = _DTYPES.get(torch_dtype, (torch_dtype.lower(), 1))
     if p2p := P2P.fullmatch(title):
-        group.has_p2p = True
         members = group.members or range(limits.PROCESSES if group_name == "0" else 0)
         own, peer = int(p2p[2]), int(p2p[3])  # within the group
         if max(own, peer) >= len(members):

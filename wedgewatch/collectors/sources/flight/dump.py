@@ -42,7 +42,6 @@ class GroupInfo(msgspec.Struct):
     members: tuple[int, ...] = ()
     local_id: int | None = None  # its key in `Dump.counts`, which differs from rank to rank
     entered: int | None = None  # collectives, where an entry tells
-    has_p2p: bool = False
     timeout: float = 0.0
 
 

@@ -1,11 +1,10 @@
-"""Error lines of gloo, torch's store and torchrun."""
+"""Error lines of gloo and of torch's store."""
 
 import re
 
-from wedgewatch.collectors.sources.base import Found, LineSource, shorten
+from wedgewatch.collectors.sources.base import LineSource, shorten
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
 from wedgewatch.evidence.history import Op, Recording, Wait
-from wedgewatch.evidence.process import Status
 from wedgewatch.evidence.stacks import StackDump
 
 _TIMED_OUT = re.compile(
@@ -19,10 +18,6 @@ _BARRIER = re.compile(
 _WRONG_SIZE = re.compile(r"op\.preamble\.length <= op\.nbytes\. (\d+) vs (\d+)")
 _PEERS = re.compile(r"\[Gloo\] Rank \d+ is connected to (\d{1,6}) peer ranks")
 _RANKS = re.compile(r"NCCL INFO .{0,60}?comm 0x\w+ rank \d+ n[rR]anks (\d{1,6}) ")
-_FAILED_RANK = re.compile(r"rank +: (\d{1,7}) \(local_rank")
-_EXIT_CODE = re.compile(r"exitcode +: (-?\d{1,3}) \(pid: (\d{1,9})\)")
-# Not SIGABRT, which ends a rank whose watchdog timed out, nor SIGTERM, which torchrun sends.
-_KILLERS = {-9: "SIGKILL", -11: "SIGSEGV", -7: "SIGBUS", -4: "SIGILL", -8: "SIGFPE"}
 
 
 class GlooErrors(LineSource):
@@ -73,31 +68,3 @@ class GlooErrors(LineSource):
                 self.found.process(Speaker(rank=rank)).recording = Recording("log")
         self.found.known_stalled = True
         self.found.recognise("gloo errors")
-
-
-class TorchrunFailure(LineSource):
-    """The launcher's last words name the first rank that it saw fail."""
-
-    cues = ("Root Cause (first observed failure)",)
-
-    def __init__(self, found: Found) -> None:
-        super().__init__(found)
-        self.ranks: dict[str, int | None] = {}
-
-    def read(self, line: Line) -> bool:
-        text, stream = line.text, line.speaker.stream
-        if text.startswith(self.cues):
-            self.ranks[stream] = None
-            return True
-        if stream not in self.ranks:
-            return False
-        if failed := _FAILED_RANK.match(text):
-            self.ranks[stream] = int(failed[1])
-        elif (ended := _EXIT_CODE.match(text)) and (rank := self.ranks.pop(stream)) is not None:
-            code = int(ended[1])
-            self.found.note(f"exit {rank}", f"torchrun first saw rank {rank} fail, with exit code {code}.")
-            process = self.found.process(Speaker(rank=rank, pid=int(ended[2]), host=line.speaker.host))
-            if code in _KILLERS:
-                process.status = Status("gone", exit_signal=_KILLERS[code])
-            self.found.recognise("torchrun failure")
-        return False

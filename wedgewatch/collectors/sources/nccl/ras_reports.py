@@ -17,6 +17,5 @@ class Report:
     taken: str = ""
     size: int = 0  # of the job
     communicators: dict[str, Communicator] = field(default_factory=dict)
-    silent: dict[str, bool] = field(
-        default_factory=dict
-    )  # processes that didn't answer; True if taken for dead
+    # The processes that didn't answer; True if RAS takes one for dead.
+    silent: dict[str, bool] = field(default_factory=dict)

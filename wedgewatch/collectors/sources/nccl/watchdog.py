@@ -3,7 +3,7 @@
 import re
 
 from wedgewatch.collectors.sources.base import Found, LineSource
-from wedgewatch.collectors.sources.nccl_groups import Sighting
+from wedgewatch.collectors.sources.nccl.groups import Sighting
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
 
 _WORK = re.compile(

@@ -1,13 +1,10 @@
-"""Saved output of NCCL's RAS (`ncclras`), as text or JSON."""
+"""Saved output of NCCL's RAS (`ncclras`), as text."""
 
 import re
 
-import msgspec
-
-from wedgewatch.collectors.sources import limits
-from wedgewatch.collectors.sources.base import Found, JsonSource, LineSource
+from wedgewatch.collectors.sources.base import Found, LineSource
+from wedgewatch.collectors.sources.nccl.ras_reports import Communicator, Report
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
-from wedgewatch.collectors.sources.ras_reports import Communicator, Report
 
 _COMMUNICATOR = re.compile(r"#(\d{1,6})-\d+ \(([0-9a-f]{1,16})\) (MISMATCH|INCOMPLETE|ERROR)")
 _SUMMARY_ROW = re.compile(r"(\d{1,6}) +\d+ +\d+ +[\d-]+ +(\d{1,6}) +\d+ +[A-Z,]+ +[A-Z,]+$")
@@ -18,8 +15,6 @@ _HOW_MANY = re.compile(r"(\d{1,6}) ranks ")
 _MEMBER = re.compile(r"Rank (\d{1,6}) .{0,200}?managed by process (\d{1,9}) on node (\S+)")
 _PROCESS = re.compile(r"Process (\d{1,9}) on node (\S+) managing GPU")
 _MISSING_RANKS = re.compile(r"The missing ranks?: ([\d, ]+)")
-# NCCL 2.28.9 leaves out a comma in each entry of missing_ranks.
-_MISSING_COMMA = re.compile(r'(?<=[\d"e])\n(?=")')
 
 
 class RasText(LineSource):
@@ -51,7 +46,7 @@ class RasText(LineSource):
         elif "managing GPU" in text and (process := _PROCESS.search(text)):
             dead = self.section == "DEAD" or "PEER_DEAD" in text
             if dead or self.section == "INCOMPLETE":
-                silent = _see(self.found, int(process[1]), process[2])
+                silent = self._id_of(process[1], process[2])
                 (self.report or self._start(self.section)).silent[silent] = dead
         elif self.report is None:
             return False
@@ -65,9 +60,12 @@ class RasText(LineSource):
 
     def _start(self, section: str) -> Report:
         self.report, self.section, self.sizes, self.communicator = Report(), section, {}, None
-        _keep(self.report, self.found)
+        self.found.add_ras(self.report)
         self.found.recognise("NCCL RAS")
         return self.report
+
+    def _id_of(self, pid: str, host: str) -> str:
+        return self.found.process(Speaker(pid=int(pid), host=host)).id
 
     def _read_detail(self, text: str, report: Report, communicator: Communicator) -> bool:
         if operation := _OPERATION.match(text):
@@ -82,65 +80,10 @@ class RasText(LineSource):
             communicator.tallies.setdefault(self.operation or "collective", {})[self.count] = how_many
         if member := _MEMBER.match(text):
             rank = int(member[1])
-            communicator.processes[rank] = _see(self.found, int(member[2]), member[3])
+            communicator.processes[rank] = self._id_of(member[2], member[3])
             if self.section == "INCOMPLETE":
                 communicator.missing.append(rank)
                 report.silent.setdefault(communicator.processes[rank], False)
             elif self.count is not None:
                 communicator.counts.setdefault(self.operation or "collective", {})[rank] = self.count
         return bool(launched or member)
-
-
-class _Status(msgspec.Struct):
-    unresponsive: bool = False
-    considered_dead: bool = False
-
-
-class _Rank(msgspec.Struct):
-    rank: int
-    host: str = ""
-    pid: int | None = None
-    status: _Status = msgspec.field(default_factory=_Status)
-    collective_counts: dict[str, int] = {}
-
-
-class _Communicator(msgspec.Struct):
-    hash: str
-    size: int = 0
-    ranks: list[_Rank] = []
-    missing_ranks: list[_Rank] = []
-
-
-class _Report(msgspec.Struct):
-    communicators: list[_Communicator]
-    timestamp: str = ""
-
-
-def _read_json(document: str, speaker: Speaker, found: Found) -> None:
-    saved = msgspec.json.decode(_MISSING_COMMA.sub(",\n", document), type=_Report)
-    report = Report(taken=saved.timestamp)
-    for each in saved.communicators:
-        communicator = Communicator(min(each.size, limits.PROCESSES))
-        report.communicators[each.hash.removeprefix("0x").zfill(16)] = communicator
-        for rank in each.ranks + each.missing_ranks:
-            communicator.processes[rank.rank] = _see(found, rank.pid, rank.host)
-            if rank.status.unresponsive or rank.status.considered_dead:
-                communicator.missing.append(rank.rank)
-                report.silent[communicator.processes[rank.rank]] = rank.status.considered_dead
-            for operation, count in rank.collective_counts.items():
-                communicator.counts.setdefault(operation, {})[rank.rank] = count
-                tally = communicator.tallies.setdefault(operation, {})
-                tally[count] = tally.get(count, 0) + 1
-    report.size = len({id_ for each in report.communicators.values() for id_ in each.processes.values()})
-    _keep(report, found)
-
-
-def _see(found: Found, pid: int | None, host: str) -> str:
-    return found.process(Speaker(pid=pid, host=host)).id
-
-
-def _keep(report: Report, found: Found) -> None:
-    found.ras[:] = [*found.ras[-1:], report]
-
-
-RAS_JSON = JsonSource("NCCL RAS", "communicators", _read_json)

@@ -4,8 +4,8 @@ import csv
 import re
 
 from wedgewatch.collectors.sources.base import Found, LineSource
-from wedgewatch.collectors.sources.gpu_readings import BUS_ID, add_gpu, bus_id, number, sample, whole
 from wedgewatch.collectors.sources.prefixes import Line
+from wedgewatch.collectors.sources.smi.readings import BUS_ID, add_gpu, bus_id, number, sample, whole
 from wedgewatch.evidence.gpu import Gpu
 
 _TELLING = ("utilization.gpu", "utilization.memory", "power.draw", "memory.used", "gpu_uuid", "gpu_bus_id")

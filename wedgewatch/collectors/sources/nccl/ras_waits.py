@@ -2,8 +2,8 @@
 
 from wedgewatch.collectors.sources import limits
 from wedgewatch.collectors.sources.base import Found
+from wedgewatch.collectors.sources.nccl.ras_reports import Communicator, Report
 from wedgewatch.collectors.sources.prefixes import Speaker
-from wedgewatch.collectors.sources.ras_reports import Communicator, Report
 from wedgewatch.evidence.history import Op, Recording, Wait
 from wedgewatch.evidence.process import Process, Status
 

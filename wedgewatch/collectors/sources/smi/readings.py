@@ -41,6 +41,14 @@ def add_gpu(found: Found, seen: Gpu) -> Gpu:
     return join_gpu(found.gpus, seen)
 
 
+def add_listed(found: Found, gpus: list[Gpu], attached: int | None, kind: str) -> None:
+    """A query prints no index, so a GPU's place gives it, if all that are attached were listed."""
+    for index, gpu in enumerate(gpus):
+        gpu.index = index if attached == len(gpus) else None
+        add_gpu(found, gpu)
+        found.recognise(kind)
+
+
 def join_gpu(gpus: list[Gpu], seen: Gpu) -> Gpu:
     """Adds what was seen to the GPU that it is, or as a new one."""
     same = [gpu for gpu in gpus if _is_same(gpu, seen)]

@@ -1,0 +1,1 @@
+"""The logs of the engines, gloo, torchrun and the kernel."""

@@ -1,0 +1,1 @@
+"""nvidia-smi's output, with a module for each of its forms."""

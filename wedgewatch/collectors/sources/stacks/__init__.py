@@ -1,0 +1,1 @@
+"""Saved stacks and profiles: py-spy's, and those that Python prints itself."""
