@@ -1,6 +1,7 @@
 """Verdicts from logs. The NCCL and RAS lines are constructed from those tools' message formats."""
 
 import json
+import signal
 
 import pytest
 from saved import ALL_REDUCE, COMPUTE, answer, judge, nccl_timeout, py_spy, read
@@ -84,6 +85,46 @@ def test_torchrun_names_a_killed_rank_but_not_one_that_its_watchdog_aborted(tmp_
         "Root Cause (first observed failure):\n[0]:\n  host      : gpu7\n  rank      : 1 (local_rank: 1)\n"
     )
     assert answer(tmp_path, f"{text}  exitcode  : {code} (pid: 4711)\n") == expected
+
+
+DEATHS = {
+    "vllm": "Worker proc VllmWorker-1 died unexpectedly (exit code: {}), shutting down executor.\n",
+    "sglang": "Subprocess scheduler_1 (pid=4711) crashed with exit code {}. Triggering SIGQUIT for cleanup...\n",
+}
+
+
+@pytest.mark.parametrize("code", [-9, -4])
+@pytest.mark.parametrize("engine", DEATHS)
+def test_an_engine_names_a_killed_worker(tmp_path, engine, code):
+    verdict = judge(tmp_path, DEATHS[engine].format(code))
+    assert verdict.verdict == "dead_rank" and signal.Signals(-code).name in verdict.summary
+
+
+@pytest.mark.parametrize("code", [-6, -15, 0, 1])
+@pytest.mark.parametrize("engine", DEATHS)
+def test_a_worker_that_ended_after_its_own_timeout_is_a_waiter(tmp_path, engine, code):
+    text = "".join(nccl_timeout(rank, 7) for rank in (0, 1, 3)) + DEATHS[engine].format(code)
+    assert answer(tmp_path, text) == ("straggler", [2])
+
+
+@pytest.mark.parametrize(
+    ("line", "culprits"),
+    [
+        ("Worker proc VllmWorker-1 died unexpectedly, shutting down executor.", [1]),
+        ("Worker proc VllmWorker-1 died unexpectedly (exit code: None), shutting down executor.", [1]),
+        ("RayWorkerProc rank=[1, 3] died unexpectedly, shutting down executor.", [1, 3]),
+    ],
+)
+def test_a_death_with_no_exit_code_counts_unless_a_timeout_explains_it(tmp_path, line, culprits):
+    assert answer(tmp_path, line) == ("dead_rank", culprits)
+    assert answer(tmp_path, "".join(nccl_timeout(rank, 7) for rank in (0, 1, 3)) + line) == ("straggler", [2])
+
+
+@pytest.mark.parametrize("error", ["Exception: no batch", "StopIteration", "zmq.error.Again: try again", "KeyError: 3"])
+def test_a_traceback_ends_at_any_kind_of_exception(tmp_path, error):
+    lines = ["Traceback (most recent call last):", '  File "a.py", line 3, in step', "    queue.Item", "INFO: a log"]
+    evidence = read(tmp_path, "".join(f"[rank1]: {line}\n" for line in (*lines, error)))
+    assert (evidence.processes[0].dumps[0].error, evidence.missing) == (error, [])
 
 
 def test_a_monitored_barrier_names_the_ranks_that_did_not_come(tmp_path):
