@@ -1,7 +1,7 @@
 """Compares the values that ranks passed to `agree`."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from wedgewatch.analyzers.alignment import odd_ones_out
@@ -9,8 +9,26 @@ from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.member import Member
 from wedgewatch.analyzers.phrases import at, duration, verb, who
 from wedgewatch.evidence.history import Agreement
+from wedgewatch.evidence.table import column
 
-Step = dict[Member, list[Agreement]]
+
+@dataclass(slots=True)
+class Step:
+    """What the ranks gave at one step. It keeps one call, since a large job has millions."""
+
+    first: Agreement  # of `members[0]`
+    shared: set[int]  # the digests that all have given
+    members: list[Member] = field(default_factory=list)
+    digests: list[int] = field(default_factory=list)  # the last of each member
+    strict: bool = False
+
+    def add(self, member: Member, entries: list[Agreement]) -> None:
+        # A rank may give several values for one step, and be caught between two of them.
+        self.shared &= {entry.digest for entry in entries}
+        last, usual = entries[-1], self.first.digest
+        self.members.append(member)
+        self.digests.append(usual if last.digest == usual else last.digest)  # one object for equal ones
+        self.strict |= last.strict
 
 
 @dataclass
@@ -40,13 +58,28 @@ class Disagreement:
 
 def disagreements(job: Job) -> list[Disagreement]:
     """The earliest first."""
-    series: dict[tuple[str, tuple[object, ...]], dict[int, Step]] = defaultdict(lambda: defaultdict(dict))
+    series: dict[tuple[str, tuple[object, ...]], dict[int, Step]] = defaultdict(dict)
     for member in job.members:
-        for entry in member.recording.agreements:
-            scope = (member.world, entry.members or member.process.replica)
-            series[entry.name, scope][entry.step].setdefault(member, []).append(entry)
+        for (name, members), calls in _calls_of(member).items():
+            steps = series[name, (member.world, members or member.process.replica)]
+            for number, entries in calls.items():
+                if number not in steps:
+                    steps[number] = Step(entries[0], {entry.digest for entry in entries})
+                steps[number].add(member, entries)
     found = [run for (name, scope), steps in series.items() for run in _runs(name, scope, steps)]
     return sorted(found, key=lambda run: -run.began_ago)
+
+
+def _calls_of(member: Member) -> dict[tuple[str, tuple[int, ...]], dict[int, list[Agreement]]]:
+    """By name and members, then by step."""
+    calls: dict[tuple[str, tuple[int, ...]], dict[int, list[Agreement]]] = {}
+    by_identity: dict[tuple[str, int], dict[int, list[Agreement]]] = {}  # spares hashing a large tuple
+    for entry in member.recording.agreements:
+        key = (entry.name, id(entry.members))
+        if key not in by_identity:
+            by_identity[key] = calls.setdefault((entry.name, entry.members), {})
+        by_identity[key].setdefault(entry.step, []).append(entry)
+    return calls
 
 
 def _runs(name: str, scope: tuple[object, ...], steps: dict[int, Step]) -> list[Disagreement]:
@@ -54,25 +87,24 @@ def _runs(name: str, scope: tuple[object, ...], steps: dict[int, Step]) -> list[
     agreed, current, involved = None, None, set[Member]()
     for number in sorted(steps):
         step = steps[number]
-        if len(step) < 2:
+        if len(step.members) < 2:
             continue
-        member, (entry, *_) = next(iter(step.items()))
-        # A rank may give several values for one step, and be caught between two of them.
-        if not set.intersection(*({entry.digest for entry in entries} for entries in step.values())):
+        member, entry = step.members[0], step.first
+        if not step.shared:
             if current is None:
                 sides = defaultdict(list)
-                for other, entries in step.items():
-                    sides[entries[-1].digest].append(other)
+                for other, digest in zip(step.members, step.digests, strict=True):
+                    sides[digest].append(other)
                 odd, ago = odd_ones_out(list(sides.values())), member.age(entry.at)
                 current, involved = (
                     Disagreement(name, scope, odd, entry, ago, agreed, None, ago, False),
                     set(odd),
                 )
                 runs.append(current)
-            current.strict |= any(entries[-1].strict for entries in step.values())
+            current.strict |= step.strict
         elif current is None:
             agreed = number
-        elif involved <= step.keys():  # the others may be ahead of the rank that differs
+        elif involved.issubset(step.members):  # the others may be ahead of the rank that differs
             current.ended, current.lasted = entry, current.began_ago - member.age(entry.at)
             agreed, current = number, None
     return runs
@@ -82,6 +114,8 @@ def lone_values(job: Job) -> list[str]:
     """A value that is compared within a group of one can't keep anybody in step."""
     alike: dict[tuple[str, int, int | None, int], list[Member]] = defaultdict(list)
     for member in job.members:
+        if 1 not in map(len, column(member.recording.agreements, "members")):
+            continue
         by_name = defaultdict(list)
         for entry in member.recording.agreements:
             by_name[entry.name].append(entry)

@@ -1,9 +1,11 @@
 """Lines the ranks' histories up by group and sequence number, and finds where they differ."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from wedgewatch.analyzers.groups import GroupView
 from wedgewatch.analyzers.member import Member
+from wedgewatch.analyzers.numbered import fields
 from wedgewatch.analyzers.phrases import at, short_site, who
 from wedgewatch.evidence.history import Op
 from wedgewatch.evidence.verdict import Difference, Side
@@ -61,6 +63,13 @@ def signature(op: Op) -> Signature:
     return op.name, op.peer, None if op.uneven else _size(op), op.dtype
 
 
+def signatures(ops: Mapping[int, Op]) -> Iterator[tuple[int, Signature]]:
+    """The `signature` of each, by sequence number."""
+    rows = fields(ops, "seq", "name", "peer", "uneven", "nbytes", "numel", "dtype")
+    for seq, name, peer, uneven, nbytes, numel, dtype in rows:
+        yield seq, (name, peer, None if uneven else numel if nbytes is None else nbytes, dtype)
+
+
 def _size(op: Op) -> int | None:
     return op.numel if op.nbytes is None else op.nbytes
 
@@ -82,8 +91,7 @@ def first_split(view: GroupView, after: int = 0) -> Split | None:
     seen: dict[int, Signature] = {}
     suspects = set()
     for member in view.parts:
-        for seq, op in view.ops(member).items():
-            own = signature(op)
+        for seq, own in signatures(view.ops(member)):
             if seen.setdefault(seq, own) != own and seq > after:
                 suspects.add(seq)
     return next(filter(None, (split_at(view, seq) for seq in sorted(suspects))), None)
@@ -93,18 +101,18 @@ def digest_split(view: GroupView) -> tuple[int, list[list[Member]]] | None:
     """The earliest sequence number at which running digests can be compared, if they differ there."""
     if not view.exact or len({part.first_seq for part in view.parts.values()}) > 1:
         return None
-    digests: dict[Member, dict[int, int | None]] = {}
-    for member, part in view.parts.items():
-        digests[member] = {seq: op.digest for seq, op in view.ops(member).items()} or {
-            part.entered: part.digest
-        }
-    common = set.intersection(*(set(known) for known in digests.values())) if len(digests) > 1 else set()
+    if len(view.parts) < 2:
+        return None
+    known = (view.ops(member) or [part.entered] for member, part in view.parts.items())
+    common = set(next(known))
+    common.intersection_update(*known)
     if not common:
         return None
     seq = min(common)
     sides: dict[int | None, list[Member]] = {}
-    for member, known in digests.items():
-        sides.setdefault(known[seq], []).append(member)
+    for member, part in view.parts.items():
+        op = view.ops(member).get(seq)
+        sides.setdefault(op.digest if op else part.digest, []).append(member)
     if len(sides) < 2 or None in sides:
         return None
     return seq, sorted(sides.values(), key=len, reverse=True)

@@ -23,6 +23,7 @@ from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.phrases import sentence, verb, who
 from wedgewatch.analyzers.strands import Strands
 from wedgewatch.evidence.process import Evidence
+from wedgewatch.evidence.table import column
 from wedgewatch.evidence.verdict import WEDGES, Severity, Verdict
 
 STRICT_ALARM_LINGERS = 5.0  # seconds, so that a short disagreement is not missed between two looks
@@ -144,6 +145,8 @@ def _merge(findings: list[Finding]) -> Finding:
 
 
 def _strict_disagreement(job: Job) -> Finding | None:
+    if not any(any(column(member.recording.agreements, "strict")) for member in job.members):
+        return None
     for run in agreement.disagreements(job):
         recent = run.began_ago - run.lasted < STRICT_ALARM_LINGERS
         if run.strict and recent and not all(member.gone for member in run.odd):

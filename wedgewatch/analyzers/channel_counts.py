@@ -31,12 +31,9 @@ def count_lines(job: Job, waits: list[Blocked]) -> list[str]:
             sends = sender.channels.get((group, "send", receiver.rank, tag))
             receives = receiver.channels.get((group, "recv", sender.rank, tag))
             sent, taken = sends.entered if sends else 0, receives.finished if receives else 0
-            stuck = any(
-                member.age(op.posted) > 1 for op in [member.ops_on(group, kind, rank, tag).get(sent)] if op
-            )
-            if not peer.placeholder and (
-                (member, group, kind, rank, tag) in awaited or (sent > taken and stuck)
-            ):
+            latest = member.ops_on(group, kind, rank, tag).get(sent) if sent > taken else None
+            stuck = latest is not None and member.age(latest.posted) > 1
+            if not peer.placeholder and ((member, group, kind, rank, tag) in awaited or stuck):
                 view = job.view(member, group)
                 tags = sorted(
                     {op.tag for op in member.ops_on(group, kind, rank, tag).values()} or {channel.tag}

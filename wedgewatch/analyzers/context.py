@@ -3,7 +3,7 @@
 from wedgewatch.analyzers import agreement, channel_counts, histories, lateness, other_hosts
 from wedgewatch.analyzers.clock import Clock
 from wedgewatch.analyzers.finding import Finding
-from wedgewatch.analyzers.gpu import describe_gpu, gpus_of
+from wedgewatch.analyzers.gpu import describe_gpu
 from wedgewatch.analyzers.member import Member
 from wedgewatch.analyzers.phrases import at, count, duration, sentence, who
 from wedgewatch.analyzers.strands import Strands
@@ -80,10 +80,9 @@ def _nobody_gone(strands: Strands) -> str:
 
 
 def _gpu_lines(strands: Strands, finding: Finding) -> list[str]:
-    gpus = strands.job.evidence.gpus
-    own = [
-        gpu for member in (*finding.culprits, *strands.job.members) for gpu in gpus_of(member.process, gpus)
-    ]
+    job = strands.job
+    gpus = job.evidence.gpus
+    own = [gpu for member in (*finding.culprits, *job.members) for gpu in job.gpus.of(member.process)]
     shown = {id(gpu): gpu for gpu in (*(gpu for gpu in gpus if gpu.faults), *(own or gpus))}
     return [line for gpu in list(shown.values())[:8] for line in (describe_gpu(gpu), *gpu.faults[:2])]
 

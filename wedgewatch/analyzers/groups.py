@@ -1,5 +1,6 @@
 """A process group as all of its members saw it, in one numbering."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -92,7 +93,7 @@ class GroupView:
         op = self.ops(member).get(seq)
         return op.state == "done" if op else part.finished >= seq
 
-    def ops(self, member: Member) -> dict[int, Op]:
+    def ops(self, member: Member) -> Mapping[int, Op]:
         """Its collectives by sequence number."""
         if not self.native:
             return member.ops_on(self.name)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from wedgewatch.analyzers.groups import GroupView
 from wedgewatch.analyzers.job import Job
 from wedgewatch.analyzers.member import Member
+from wedgewatch.analyzers.numbered import fields
 from wedgewatch.analyzers.phrases import count, duration, sentence, who
 
 OPS_LOOKED_AT = 512
@@ -26,20 +27,23 @@ def warnings(job: Job) -> list[str]:
 def _late_rank(view: GroupView) -> tuple[Member, str] | None:
     """The last to arrive spends the least time in the op. That needs no clock common to the hosts."""
     members = list(view.parts)
-    histories = [view.ops(member) for member in members]
+    seqs = range(max(view.reached_by_all - OPS_LOOKED_AT, 0) + 1, view.reached_by_all + 1)
+    spent_in: dict[int, list[float]] = defaultdict(list)
+    for member in members:
+        rows = fields(view.ops(member), "seq", "posted", "ended", "state", "peer")
+        for seq, posted, ended, state, root in rows:
+            # In a rooted op ranks wait for the root by design, as an idle server does for a request.
+            if seq in seqs and ended and state == "done" and root is None:
+                spent_in[seq].append(ended - posted)
+    posted_at = dict(fields(view.ops(members[0]), "seq", "posted"))
     delays: dict[Member, list[tuple[float, float]]] = defaultdict(list)
     moments = []
-    for seq in range(max(view.reached_by_all - OPS_LOOKED_AT, 0) + 1, view.reached_by_all + 1):
-        ops = [history.get(seq) for history in histories]
-        # In a rooted op ranks wait for the root by design, as an idle server does for a request.
-        spent = [
-            op.ended - op.posted for op in ops if op and op.ended and op.state == "done" and op.peer is None
-        ]
-        if len(spent) == len(members) and ops[0]:
-            moments.append(ops[0].posted)
+    for seq, spent in sorted(spent_in.items()):
+        if len(spent) == len(members):
+            moments.append(posted_at[seq])
             shortest, second = sorted(spent)[:2]
             if second - shortest >= NOTICEABLE:
-                delays[members[spent.index(shortest)]].append((ops[0].posted, second - shortest))
+                delays[members[spent.index(shortest)]].append((posted_at[seq], second - shortest))
     if not delays:
         return None
     costs = {member: sum(delay for _, delay in late) for member, late in delays.items()}

@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from wedgewatch.analyzers import frames
+from wedgewatch.analyzers import frames, numbered
 from wedgewatch.evidence.history import TAG_BUCKETS, Channel, Op, Recording, Thresholds, Wait
 from wedgewatch.evidence.process import Process, RunState
 from wedgewatch.evidence.stacks import Stack, StackDump
+from wedgewatch.evidence.table import column
 
 COMMUNICATION = ("collective", "send", "recv")
 FROZEN_AFTER = 1.0  # a stamp this old would be the same in two reads a second apart
@@ -106,33 +108,23 @@ class Member:
         return self.recording.exit == "clean" and not (self.process.status and self.process.status.exit_code)
 
     @cached_property
-    def unbroken_ops(self) -> list[Op]:
+    def unbroken_ops(self) -> Sequence[Op]:
         """The latest ops, without the busy history that was kept from before a stretch that is lost."""
-        ops = self.recording.ops
-        holes = (i for i in range(len(ops) - 1, 0, -1) if ops[i].number - ops[i - 1].number > _TORN_IN_A_ROW)
-        return ops[next(holes, 0) :]
+        numbers = list(column(self.recording.ops, "number"))
+        holes = (i for i in range(len(numbers) - 1, 0, -1) if numbers[i] - numbers[i - 1] > _TORN_IN_A_ROW)
+        return self.recording.ops[next(holes, 0) :]
 
     @cached_property
     def channels(self) -> dict[tuple[str, str, int | None, int], Channel]:
         return {(c.group, c.kind, c.peer, c.tag % TAG_BUCKETS): c for c in self.recording.channels}
 
     @cached_property
-    def _ops_by_channel(self) -> dict[tuple[str, str, int | None, int], dict[int, Op]]:
-        index: dict[tuple[str, str, int | None, int], dict[int, Op]] = {}
-        for op in (*(wait.op for wait in self.recording.waits), *self.recording.ops):
-            if op.kind == "collective":
-                key: tuple[str, str, int | None, int] = (op.group, op.kind, None, 0)
-            elif op.kind in COMMUNICATION:
-                key = (op.group, op.kind, op.peer, op.tag % TAG_BUCKETS)
-            else:
-                continue
-            if op.state != "rejected":
-                (index.get(key) or index.setdefault(key, {}))[op.seq] = op
-        return index
+    def _ops_by_channel(self) -> dict[numbered.ChannelKey, Mapping[int, Op]]:
+        return numbered.by_channel(self.recording)
 
     def ops_on(
         self, group: str, kind: str = "collective", peer: int | None = None, tag: int = 0
-    ) -> dict[int, Op]:
+    ) -> Mapping[int, Op]:
         """By sequence number."""
         return self._ops_by_channel.get((group, kind, peer, tag % TAG_BUCKETS), {})
 

@@ -6,9 +6,10 @@ The ops may be alike in everything but their sites, so the job runs on and excha
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from wedgewatch.analyzers.alignment import signature
+from wedgewatch.analyzers.alignment import signatures
 from wedgewatch.analyzers.groups import GroupView
 from wedgewatch.analyzers.member import Member
+from wedgewatch.analyzers.numbered import fields
 from wedgewatch.analyzers.phrases import at, count, verb, who
 from wedgewatch.evidence.history import Op
 
@@ -46,7 +47,8 @@ def find_shift(view: GroupView) -> Shift | None:
     histories: dict[tuple[Hashable, ...], list[Member]] = {}
     for member in members:
         ops = view.ops(member)
-        histories.setdefault(tuple((ops[seq].site, signature(ops[seq])) for seq in seqs), []).append(member)
+        sites, calls = dict(fields(ops, "seq", "site")), dict(signatures(ops))
+        histories.setdefault(tuple((sites[seq], calls[seq]) for seq in seqs), []).append(member)
     (usual, majority), *others = sorted(histories.items(), key=lambda item: -len(item[1]))
     for tokens, minority in others:
         found = _compare(tokens, usual)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from wedgewatch.collectors import merging, specimen, stored_rings
+from wedgewatch.collectors.compact import compact
 from wedgewatch.collectors.sources import registry
 from wedgewatch.collectors.sources.base import Found
 from wedgewatch.collectors.sources.combine import add_files
@@ -102,22 +103,21 @@ class _Reader:
 
     def choose_specimens(self) -> None:
         """Of those below one path, the newest, with the newest of the same job from each other host."""
-        chosen: list[Evidence] = []
+        chosen = merging.Selection()
         left_out = 0
         for name, path in sorted(self.specimens.items(), key=lambda item: item[1].name, reverse=True):
             try:
-                part = specimen.read(path)
+                part = specimen.read(path, compact)
             except InputError as error:
                 self.problem(str(error).replace(str(path), name))
                 continue
-            if chosen and not merging.adds_a_host(part, chosen):
+            if chosen.take(part):
+                self.used[name] = ["specimen"]
+            else:
                 left_out += 1
-                continue
-            chosen.append(part)
-            self.used[name] = ["specimen"]
         if left_out:
             self.problem(f"{left_out} older specimens, or those of other jobs, were left out")
-        self.parts += chosen
+        self.parts += chosen.parts
         self.specimens = {}
 
     def read_rings(self) -> None:

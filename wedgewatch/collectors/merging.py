@@ -6,15 +6,31 @@ from wedgewatch.evidence.hosts import Elsewhere
 from wedgewatch.evidence.process import Evidence, Process
 
 
-def adds_a_host(part: Evidence, chosen: list[Evidence]) -> bool:
-    """Whether it is of the same job as those chosen so far, and from none of their hosts."""
-    own, others = _first_hand([part]), _first_hand(chosen)
-    if {process.host for process in own} <= {process.host for process in others}:
-        return False
-    # Each host makes up a name of its own for a job that was given none.
-    shared = {p.id for p in part.processes} & {p.id for each in chosen for p in each.processes}
-    meets = bool(_worlds(own) & _worlds(others)) and not _ranks(own) & _ranks(others)
-    return part.job == chosen[0].job or bool(shared) or meets
+class Selection:
+    """Specimens of one job, each from another host."""
+
+    def __init__(self) -> None:
+        self.parts: list[Evidence] = []
+        self._hosts: set[str] = set()
+        self._ids: set[str] = set()
+        self._worlds: set[tuple[str, int | None]] = set()
+        self._ranks: set[tuple[str, int]] = set()
+
+    def take(self, part: Evidence) -> bool:
+        """False if it is of another job, or adds no host."""
+        own = _first_hand([part])
+        hosts, ids = {process.host for process in own}, {process.id for process in part.processes}
+        # Each host makes up a name of its own for a job that was given none.
+        meets = bool(_worlds(own) & self._worlds) and not _ranks(own) & self._ranks
+        same_job = self.parts and (part.job == self.parts[0].job or ids & self._ids or meets)
+        if self.parts and (hosts <= self._hosts or not same_job):
+            return False
+        self.parts.append(part)
+        self._hosts |= hosts
+        self._ids |= ids
+        self._worlds |= _worlds(own)
+        self._ranks |= _ranks(own)
+        return True
 
 
 def join(parts: list[Evidence]) -> Evidence:

@@ -9,6 +9,7 @@ import msgspec
 from wedgewatch.collectors.redact import redact, redact_value
 from wedgewatch.evidence.history import Note
 from wedgewatch.evidence.process import Evidence
+from wedgewatch.evidence.table import Table
 
 # Our own words, and the names by which frames are known.
 _FIXED_FIELDS = {
@@ -65,6 +66,8 @@ def _rewrite(value: Any, field: str, change: Any) -> Any:
                 setattr(value, name, _rewrite(part, name, change))
     elif isinstance(value, dict):
         return {_rewrite(key, field, change): _rewrite(part, field, change) for key, part in value.items()}
+    elif isinstance(value, Table):
+        return _rewrite(list(value), field, change)
     elif isinstance(value, list | tuple) and field != "members":
         return type(value)(_rewrite(part, field, change) for part in value)
     return value

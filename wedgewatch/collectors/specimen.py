@@ -11,7 +11,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -128,8 +128,11 @@ def await_completion(folder: Path, seconds: float = 30.0) -> bool:
     return True
 
 
-def read(folder: Path) -> Evidence:
-    """A file that is absent or bad costs only its own evidence, and is named under `missing`."""
+def read(folder: Path, each: Callable[[Process], Process] = lambda process: process) -> Evidence:
+    """A file that is absent or bad costs only its own evidence, and is named under `missing`.
+
+    `each` sees a process before the next is read.
+    """
     problems: list[str] = []
 
     def load(path: Path, shape: Callable[..., Content] | Any) -> Content | None:
@@ -146,8 +149,9 @@ def read(folder: Path) -> Evidence:
             f"{folder}: the specimen has the newer format version {versioned.wedgewatch_specimen},"
             f" and this wedgewatch reads up to {FORMAT}; upgrade wedgewatch"
         )
-    found: list[Process | None] = [load(path, Process) for path in sorted((folder / "rings").glob("*.json"))]
-    processes = [process for process in found if process]
+    paths = sorted((folder / "rings").glob("*.json"))
+    found: Iterator[Process | None] = (load(path, Process) for path in paths)
+    processes = [each(process) for process in found if process]
     if not processes:
         raise InputError(problems[-1] if problems else f"{folder}: the specimen holds no process")
     manifest: Manifest = (versioned and load(folder / MANIFEST, Manifest)) or Manifest()

@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from wedgewatch.collectors import processes, run_folder
+from wedgewatch.collectors.compact import compact
 from wedgewatch.collectors.ring import RingFile
 from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.process import Evidence
@@ -50,5 +51,5 @@ def read(paths: list[Path]) -> Evidence:
             problems.append(str(error))
             continue
         process.status = status
-        evidence.processes.append(process)
+        evidence.processes.append(compact(process))
     return evidence

@@ -4,6 +4,7 @@ Times are seconds on that process's own clock. Compare them with its `Recording.
 never between hosts.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 from wedgewatch.evidence.base import Data
@@ -187,6 +188,7 @@ class Recording(Data):
     notes: list[Note] = []
     raised: list[Raised] = []
     waits: list[Wait] = []
-    agreements: list[Agreement] = []
-    ops: list[Op] = []  # oldest first
+    # In triage these two may be a `Table`.
+    agreements: Sequence[Agreement] = []
+    ops: Sequence[Op] = []  # oldest first
     timeless: bool = False  # its source doesn't say when it was seen, so the length of a wait is unknown

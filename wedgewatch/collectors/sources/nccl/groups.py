@@ -118,7 +118,7 @@ def _record(recording: Recording, sighting: Sighting, name: str, members: tuple[
         group.finished = sighting.seq - 1
         op = Op(_NAMES.get(sighting.op, sighting.op.lower()), "collective", name, sighting.seq, state="open")
         op.numel, op.uneven, op.site = sighting.numel, sighting.op in _UNEVEN, sighting.site
-        recording.ops.append(op)
+        recording.ops = [*recording.ops, op]
     else:
         group.entered, group.completed = sighting.enqueued or 0, sighting.completed or 0
         group.finished = group.completed

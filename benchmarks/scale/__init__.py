@@ -1,0 +1,1 @@
+"""Triage of large generated jobs. docs/scale.md has the figures."""
