@@ -120,9 +120,16 @@ def test_a_death_with_no_exit_code_counts_unless_a_timeout_explains_it(tmp_path,
     assert answer(tmp_path, "".join(nccl_timeout(rank, 7) for rank in (0, 1, 3)) + line) == ("straggler", [2])
 
 
-@pytest.mark.parametrize("error", ["Exception: no batch", "StopIteration", "zmq.error.Again: try again", "KeyError: 3"])
+@pytest.mark.parametrize(
+    "error", ["Exception: no batch", "StopIteration", "zmq.error.Again: try again", "KeyError: 3"]
+)
 def test_a_traceback_ends_at_any_kind_of_exception(tmp_path, error):
-    lines = ["Traceback (most recent call last):", '  File "a.py", line 3, in step', "    queue.Item", "INFO: a log"]
+    lines = [
+        "Traceback (most recent call last):",
+        '  File "a.py", line 3, in step',
+        "    queue.Item",
+        "INFO: a log",
+    ]
     evidence = read(tmp_path, "".join(f"[rank1]: {line}\n" for line in (*lines, error)))
     assert (evidence.processes[0].dumps[0].error, evidence.missing) == (error, [])
 

@@ -1,0 +1,25 @@
+"""The generated jobs of benchmarks/scale, at a size that is quick."""
+
+import pytest
+
+import wedgewatch
+from benchmarks.scale.evidence import Constructed
+from benchmarks.scale.faults import FAULTS
+from benchmarks.scale.outcome import faults_in
+from benchmarks.scale.program import Layout
+from wedgewatch.analyzers.analyze import analyze
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_verdict_on_256_ranks_is_right_and_fits_one_screen(fault):
+    scenario = FAULTS[fault](Layout(4, 4, 16))
+    assert faults_in(analyze(Constructed(scenario, 32).evidence()), scenario) == []
+
+
+@pytest.mark.parametrize("fault", ["stopped", "host_sync", "mismatch", "dead", "old_drift"])
+def test_histories_read_into_columns_give_the_verdict_of_the_whole_records(fault, tmp_path):
+    constructed = Constructed(FAULTS[fault](Layout(2, 4, 2)), 512)
+    constructed.write(tmp_path)
+    read, whole = wedgewatch.triage(tmp_path), analyze(constructed.evidence())
+    assert (read.summary, read.first_difference) == (whole.summary, whole.first_difference)
+    assert set(whole.warnings) <= set(read.warnings)
