@@ -18,8 +18,13 @@ def test_the_verdict_on_256_ranks_is_right_and_fits_one_screen(fault):
 
 @pytest.mark.parametrize("fault", ["stopped", "host_sync", "mismatch", "dead", "old_drift"])
 def test_histories_read_into_columns_give_the_verdict_of_the_whole_records(fault, tmp_path):
-    constructed = Constructed(FAULTS[fault](Layout(2, 4, 2)), 512)
+    scenario = FAULTS[fault](Layout(2, 4, 2))
+    constructed = Constructed(scenario, 512)
     constructed.write(tmp_path)
     read, whole = wedgewatch.triage(tmp_path), analyze(constructed.evidence())
-    assert (read.summary, read.first_difference) == (whole.summary, whole.first_difference)
+    assert faults_in(read, scenario) == []
+    assert read.first_difference == whole.first_difference
+    assert {(p.rank, p.role, p.site) for p in read.processes} == {
+        (p.rank, p.role, p.site) for p in whole.processes
+    }
     assert set(whole.warnings) <= set(read.warnings)

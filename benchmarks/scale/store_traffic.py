@@ -22,7 +22,7 @@ def traffic(hosts, rounds):
 
 
 def measure(size):
-    """Kilobytes and calls in a calm round, kilobytes to spread a wedge, and kilobytes in a round after that."""
+    """One row of the table."""
     layout = Layout(8, 4, size // 4)
     hosts = Hosts(healthy(layout), size)
     hosts.run(ROUNDS_TO_MEET)

@@ -67,7 +67,7 @@ def test_a_frozen_rank_does_not_silence_its_host_and_stop_reaches_all(cluster, f
 
 
 @slow
-@pytest.mark.parametrize(("launcher", "victim"), [((), 3), (RUN, 2), ((), 1)], ids=["last", "run", "beside"])
+@pytest.mark.parametrize(("launcher", "victim"), [((), 3), (RUN, 2)], ids=["alone", "run"])
 def test_a_killed_rank_is_told_from_those_that_the_launchers_end(cluster, launcher, victim):
     hosts = cluster()
     hosts.torchrun(ranks=2, launcher=launcher)
@@ -75,6 +75,17 @@ def test_a_killed_rank_is_told_from_those_that_the_launchers_end(cluster, launch
     for host in hosts:
         verdict = host.alarm()
         assert (verdict.verdict, verdict.culprits) == ("dead_rank", [victim]), verdict.summary
+
+
+@slow
+def test_a_rank_killed_beside_the_store_is_named_there_and_nobody_else_is_blamed(cluster):
+    hosts = cluster()
+    hosts.torchrun(ranks=2)
+    hosts.order("killed", 1)
+    assert (hosts[0].alarm().verdict, hosts[0].alarm().culprits) == ("dead_rank", [1])
+    assert hosts[1].alarm().culprits in ([1], [])  # the launcher may take the store before the news is out
+    merged = wedgewatch.triage(*(host.specimens()[0] for host in hosts))
+    assert (merged.verdict, merged.culprits) == ("dead_rank", [1])
 
 
 @slow

@@ -115,7 +115,7 @@ def _shareable(process: Process) -> Process:
 
 
 def _with_members(process: Process, change: Callable[[tuple[int, ...]], tuple[int, ...]]) -> Process:
-    def changed(items: list[HasMembers]) -> list[HasMembers]:
+    def changed(items: Iterable[HasMembers]) -> list[HasMembers]:
         return [replace(item, members=change(item.members)) for item in items]
 
     recording = process.recording or Recording()

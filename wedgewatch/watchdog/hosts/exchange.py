@@ -147,7 +147,9 @@ class Exchange:
 
     def _lead(self, board: Board, own: Summary, data: bytes, now: float) -> Picture:
         self.leads = self._acknowledged = True
-        tokens = [token for token in self._roster(board) if token != self.token]
+        # A host enrols only until it is heard, and its line may be lost after that.
+        known = dict.fromkeys([*self._roster(board), *self.roll.entries])
+        tokens = [token for token in known if token != self.token]
         read = dict(zip(tokens, board.get([f"host.{token}" for token in tokens]), strict=True))
         for token, value in read.items():
             # Only a change shows that a summary isn't left over from an earlier job.
