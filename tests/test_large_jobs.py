@@ -28,3 +28,11 @@ def test_histories_read_into_columns_give_the_verdict_of_the_whole_records(fault
         (p.rank, p.role, p.site) for p in whole.processes
     }
     assert set(whole.warnings) <= set(read.warnings)
+
+
+def test_a_rank_that_fails_against_ranks_out_of_sight_is_not_blamed():
+    evidence = Constructed(FAULTS["dead"](Layout(2, 2, 2)), 32).evidence([1])
+    evidence.processes[0].recording.ops[-1].waited -= 30
+    verdict = analyze(evidence)
+    assert (verdict.verdict, verdict.cause, verdict.culprits) == ("inconclusive", "out_of_sight", [])
+    assert verdict.alarm

@@ -56,7 +56,7 @@ class Host(Machine):
         self.folder = cluster.folder / self.name
         self.folder.mkdir()
         self.run_dir, self.specimen_dir = self.folder / "run", self.folder / "specimens"
-        self.link = f"port{number}"
+        self.link, self.on_demand = f"port{number}", set()
         cluster.switch.ip(
             f"link add {self.link} type veth peer name eth0",
             f"link set {self.link} master switch up",
@@ -90,7 +90,9 @@ class Host(Machine):
         return subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=120)
 
     def capture(self):
-        return wedgewatch.triage(json.loads(self.cli("capture", "--json").stdout)["specimen"])
+        specimen = Path(json.loads(self.cli("capture", "--json").stdout)["specimen"])
+        self.on_demand.add(specimen.name)
+        return wedgewatch.triage(specimen)
 
     def processes(self):
         """As this test sees them, without the first."""
@@ -125,8 +127,11 @@ class Host(Machine):
     def specimens(self):
         return sorted(path.parent for path in self.specimen_dir.glob("*/manifest.json"))
 
+    def alarms(self):
+        return [path for path in self.specimens() if path.name not in self.on_demand]
+
     def alarm(self):
-        return wedgewatch.triage(self.cluster.poll(self.specimens, f"an alarm on {self.name}")[0])
+        return wedgewatch.triage(self.cluster.poll(self.alarms, f"an alarm on {self.name}")[0])
 
     def plug(self, plugged):
         self.cluster.switch.ip(f"link set {self.link} {'master switch' if plugged else 'nomaster'}")

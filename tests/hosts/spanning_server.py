@@ -20,6 +20,8 @@ def serve(init_method="env://", rank=-1, size=-1):
     dist.init_process_group("gloo", init_method, rank=int(rank), world_size=int(size))
     rank, last = dist.get_rank(), dist.get_world_size() - 1
     folder, token = Path(os.environ["CLUSTER_FOLDER"]), torch.zeros(1)
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        _forget_addresses()
     while True:
         order = torch.tensor(_take(folder / "order") if rank == 0 else (0, 0))
         if rank == 0:
@@ -40,6 +42,14 @@ def serve(init_method="env://", rank=-1, size=-1):
                 steps.write(".")
         dist.barrier()
         time.sleep(0.05)
+
+
+def _forget_addresses():
+    """Watched or not, ranks that torchrun restarts would dial the addresses of their dead predecessors."""
+    dist.barrier()
+    store = dist.distributed_c10d._get_default_store()
+    for key in store.list_keys():
+        store.delete_key(key)
 
 
 def _take(path):

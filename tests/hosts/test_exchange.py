@@ -93,6 +93,8 @@ def test_the_last_host_to_leave_takes_the_keys():
     for host in hosts.hosts:
         assert hosts.board.values
         host.exchange.leave(hosts.board)
+        hosts.speaking.remove(host)
+        hosts.run(len(hosts.speaking))  # another takes the lead meanwhile
     assert not hosts.board.values
 
 

@@ -1,6 +1,7 @@
 """A Ray cluster of two hosts, whose actors are gloo ranks."""
 
 import importlib.util
+import secrets
 import sys
 import textwrap
 
@@ -28,8 +29,9 @@ DRIVER = f"""
 
 def test_rays_store_carries_the_news_while_the_rank_with_torchs_is_stopped(cluster):
     hosts = cluster()
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     for host in hosts:
-        host.env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": "/mnt"}
+        host.env |= token | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": "/mnt"}
         role = ["--address=192.0.2.1:6379"] if host.number else ["--head", "--include-dashboard=false"]
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", *role, "--disable-usage-stats"]
         start += [f"--node-ip-address={host.address}", f'--resources={{"{host.name}": 1}}', "--num-cpus=0"]

@@ -122,7 +122,7 @@ def _first_that_fits(strands: Strands, running: list[Clock]) -> Finding | None:
             [stall.explain(strands, clock) for clock in expired or [replace(running[0], members=job.members)]]
         )
         finding = other_hosts.behind(strands, finding)
-        if timed_out and finding.verdict != "straggler":
+        if timed_out and finding.verdict != "straggler" and finding.cause != "out_of_sight":
             summary = sentence(f"{who(timed_out)} {verb(timed_out, 'has', 'have')} ended after a wait failed")
             finding = Finding(
                 "dead_rank", "exception", "weak", summary, timed_out, evidence=[finding.summary]

@@ -252,10 +252,10 @@ class Exchange:
         keys = [f"heard.{self.token}", f"host.{self.token}"]
         if self.leads and self._call:
             board.put(CALL, summaries.deflate(replace(self._call, leader="")))
-        everyone = [f"host.{token}" for token in self._roster(board) if token != self.token]
+        others = [token for token in self._roster(board) if token != self.token]
         board.drop(keys)
-        if not any(board.get(everyone)):
-            board.drop([ROSTER, CALL, VIEW])
+        if not any(board.get([f"host.{token}" for token in others])):
+            board.drop([ROSTER, CALL, VIEW, *(f"heard.{token}" for token in others)])
 
 
 def _holds_out(summary: Summary) -> bool:
