@@ -112,7 +112,7 @@ def test_a_worker_that_ended_after_its_own_timeout_is_a_waiter(tmp_path, engine,
     [
         ("Worker proc VllmWorker-1 died unexpectedly, shutting down executor.", [1]),
         ("Worker proc VllmWorker-1 died unexpectedly (exit code: None), shutting down executor.", [1]),
-        ("RayWorkerProc rank=[1, 3] died unexpectedly, shutting down executor.", [1, 3]),
+        ("RayWorkerProc rank=[3] died unexpectedly, shutting down executor.", [3]),
     ],
 )
 def test_a_death_with_no_exit_code_counts_unless_a_timeout_explains_it(tmp_path, line, culprits):

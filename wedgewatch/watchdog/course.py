@@ -44,6 +44,8 @@ class Course:
             if finding.alarm and (urgent or finding.verdict == "dead_rank" or now >= self._hold_until):
                 self._revised = self._alarms.start(job) is not None
         elif episode.record.verdict is None:
+            if self._alarms.save_reported(episode):
+                return
             if episode.take_over():
                 self._alarms.report(job, episode)
             elif episode.lasted > ABANDONED_AFTER:

@@ -30,7 +30,6 @@ HELPER_VARIABLE = "WEDGEWATCH_HELPER"  # its value is the id of the `wedgewatch 
 RETRY_AFTER = 15.0
 _STUCK_AFTER = 1.0
 _SECONDS_TO_FORK = 5.0
-_DONE = b"done"
 # A supervisor that ends the job signals all that is left of it, and the news has yet to get out.
 _PROGRAM = """import os, signal, sys
 signal.signal(signal.SIGTERM, lambda *_: None)
@@ -105,7 +104,7 @@ def serve(module: str, lock: int) -> None:
 
     try:
         if importlib.import_module(f"{__package__}.{module}").main(sys.stdin.buffer.read()) and lock >= 0:
-            os.write(lock, _DONE)
+            os.ftruncate(lock, 1)  # a mark that takes no room
     except Exception as error:
         tell(f"the {module} helper failed, and the job is left as it is: {error!r}")
     finally:

@@ -3,6 +3,7 @@
 import re
 
 from wedgewatch.collectors.sources.base import Found, LineSource
+from wedgewatch.collectors.sources.logs.exits import KILLERS
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
 from wedgewatch.evidence.process import Status
 
@@ -15,8 +16,11 @@ _RANK = re.compile(r"world_size=(\d{1,6}) rank=(\d{1,6}) local_rank")
 _OWN_DUMP = re.compile(r"Pyspy dump for PID (\d{1,9})")  # older titles lack the position
 _DIED = re.compile(
     r"Worker proc VllmWorker-(\d{1,6}) died unexpectedly|Rank (\d{1,6}) scheduler is dead"
-    r"|Subprocess \S+ \(pid=(?P<pid>\d{1,9})\) crashed with exit code -(?:9|11|7)\b"
+    r"|RayWorkerProc rank=\[([\d, ]{1,500})\] died unexpectedly"
+    r"|Subprocess \S+ \(pid=(?P<pid>\d{1,9})\) crashed with"
 )
+_EXIT_CODE = re.compile(r"exit code:? (-\d{1,3})\b")
+_NCCL_TIMEOUT = "Watchdog caught collective"
 # The cue, what it says, and whether it shows that work was stuck. A long compile also gives the last.
 _STALLS = (
     ("watchdog timeout (", "SGLang's watchdog saw a batch make no progress.", True),
@@ -35,12 +39,14 @@ class EngineLog(LineSource):
         "died unexpectedly",
         "scheduler is dead",
         "crashed with exit",
+        _NCCL_TIMEOUT,
     )
     latest_cues = ("generation throughput", "Decode batch", "Prefill batch", *(cue for cue, _, _ in _STALLS))
 
     def __init__(self, found: Found) -> None:
         super().__init__(found)
         self.stalls: dict[str, bool] = {}
+        self.timed_out = False
 
     def read(self, line: Line) -> bool:
         text = line.text[:2000]
@@ -59,21 +65,33 @@ class EngineLog(LineSource):
         elif text.startswith(("Decode batch", "Prefill batch")):
             self.stalls.clear()
         elif "local_rank=" in text and (rank := _RANK.search(text)):
-            self.found.world_size = int(rank[1])
+            self.found.world_size, self.timed_out = int(rank[1]), False
             if line.speaker.pid:
                 self.found.process(line.speaker._replace(rank=int(rank[2])), maybe=True)
         elif ("died" in text or "dead" in text or "crashed" in text) and (died := _DIED.search(text)):
-            # These number the workers of one host.
-            who = (
-                Speaker(pid=int(died["pid"])) if died["pid"] else Speaker(guesses=(int(died[1] or died[2]),))
-            )
-            self.found.process(who._replace(host=line.speaker.host)).status = Status("gone")
+            self._note_death(died, line.speaker.host)
         elif stalls := {finding: stuck for cue, finding, stuck in _STALLS if cue in text}:
             self.stalls.update(stalls)
         else:
+            self.timed_out |= _NCCL_TIMEOUT in text
             return False
         self.found.recognise("engine log")
         return False
+
+    def _note_death(self, died: re.Match[str], host: str) -> None:
+        code = _EXIT_CODE.search(died.string)
+        killer = KILLERS.get(code[1], "") if code else ""
+        # After a timeout, NCCL's watchdog ends the ranks that waited. SGLang also reports those that it ends.
+        if not killer and (self.timed_out or died["pid"]):
+            return
+        if died["pid"]:
+            dead = [Speaker(pid=int(died["pid"]), host=host)]
+        elif died[3]:
+            dead = [Speaker(rank=int(rank)) for rank in re.findall(r"\b\d{1,6}\b", died[3])]
+        else:  # these number the workers of one host
+            dead = [Speaker(guesses=(int(died[1] or died[2]),), host=host)]
+        for who in dead:
+            self.found.process(who).status = Status("gone", exit_signal=killer)
 
     def finish(self) -> None:
         # Only a stall after the last sign of progress still stands.

@@ -3,13 +3,12 @@
 import re
 
 from wedgewatch.collectors.sources.base import Found, LineSource
+from wedgewatch.collectors.sources.logs.exits import KILLERS
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
 from wedgewatch.evidence.process import Status
 
 _FAILED_RANK = re.compile(r"rank +: (\d{1,7}) \(local_rank")
 _EXIT_CODE = re.compile(r"exitcode +: (-?\d{1,3}) \(pid: (\d{1,9})\)")
-# Not SIGABRT, which ends a rank whose watchdog timed out, nor SIGTERM, which torchrun sends.
-_KILLERS = {-9: "SIGKILL", -11: "SIGSEGV", -7: "SIGBUS", -4: "SIGILL", -8: "SIGFPE"}
 
 
 class TorchrunFailure(LineSource):
@@ -31,10 +30,10 @@ class TorchrunFailure(LineSource):
         if failed := _FAILED_RANK.match(text):
             self.ranks[stream] = int(failed[1])
         elif (ended := _EXIT_CODE.match(text)) and (rank := self.ranks.pop(stream)) is not None:
-            code = int(ended[1])
+            code = ended[1]
             self.found.note(f"exit {rank}", f"torchrun first saw rank {rank} fail, with exit code {code}.")
             process = self.found.process(Speaker(rank=rank, pid=int(ended[2]), host=line.speaker.host))
-            if code in _KILLERS:
-                process.status = Status("gone", exit_signal=_KILLERS[code])
+            if code in KILLERS:
+                process.status = Status("gone", exit_signal=KILLERS[code])
             self.found.recognise("torchrun failure")
         return False

@@ -9,7 +9,11 @@ from wedgewatch.collectors.sources.prefixes import Line, Speaker
 from wedgewatch.evidence.stacks import Frame, Stack, StackDump
 
 _TRACEBACK_FRAME = re.compile(r'File "([^"]{0,1000})", line (\d{1,9}), in (.{1,400})')
-_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z]\w*(?:Error|Exception|Interrupt|Exit|Empty|Timeout)(?:$|: )")
+# By its name, or by its module and a message: a log's "INFO: ..." or a line of code may stand in between.
+_EXCEPTION = re.compile(
+    r"(?:\w+\.)*(?:[A-Z]\w*(?:Error|Interrupt|Exit|Timeout|Iteration)|\w*Exception|\w*Empty)(?:$|: )"
+    r"|(?:[a-z_]\w*\.)+[A-Z][a-z]\w*: "
+)
 _LONGEST_GAP = 20  # lines between two frames of a traceback
 
 
