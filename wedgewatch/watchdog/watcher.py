@@ -68,9 +68,13 @@ class Watcher:
 
     def tick(self, urgent: bool = False) -> None:
         """`urgent` looks at once, leader or not: this process has failed an op and may be about to die."""
-        now = time.monotonic()
-        was_frozen = now - self._ticked_at > SILENT_AFTER
-        if urgent or now - self._scanned_at >= SCAN_EVERY:
+        try:
+            self._tick(urgent, was_frozen=time.monotonic() - self._ticked_at > SILENT_AFTER)
+        finally:  # a tick that fails is no freeze
+            self._ticked_at = time.monotonic()
+
+    def _tick(self, urgent: bool, was_frozen: bool) -> None:
+        if urgent or time.monotonic() - self._scanned_at >= SCAN_EVERY:
             self._scan()
         for job in self._jobs:
             memory = self._memory[job.rings[0].path]
@@ -83,7 +87,6 @@ class Watcher:
                 self._announce(job)
             except (InputError, FileNotFoundError):
                 self._scanned_at = 0.0  # a ring has been removed
-        self._ticked_at = time.monotonic()
 
     def _scan(self) -> None:
         jobs = self._folder.jobs()
