@@ -92,3 +92,38 @@ def test_a_real_rank_that_gets_no_cpu_is_throttled(launch):
     )
     verdict = job.alarm(complete=True)
     assert (verdict.cause, verdict.culprits) == ("throttled", [1])
+
+
+def pipeline_in_the_launchers_hands(first, second):
+    """Rank 0 went first. The launcher has ended ranks 1 and 2, and is about to end rank 3."""
+    job = Builder(4)
+    job.collective()
+    for rank in (1, 2, 3):
+        job.transfer(rank, "recv", rank - 1, blocks=True)
+    for process, status in zip(job.evidence.processes, (first, TERMINATED, second), strict=False):
+        process.status = status
+    return job
+
+
+TERMINATED, REAPED = Status("gone", exit_signal="SIGTERM"), Status("gone")
+
+
+@pytest.mark.parametrize("first", [REAPED, Status("gone", exit_signal="SIGKILL")])
+def test_a_rank_that_the_launcher_ended_and_reaped_is_not_blamed(first):
+    job = pipeline_in_the_launchers_hands(first, REAPED)
+    receive = job.recording(1).waits.pop().op
+    receive.state, receive.ended = "failed", job.now
+    assert analyze(job.finish(after=0.3)).culprits == [0]
+
+
+@pytest.mark.parametrize("first", [Status("gone", exit_code=1), Status("gone", exit_signal="SIGSEGV")])
+def test_the_first_death_is_named_though_only_the_launchers_victims_are_waited_on(first):
+    job = pipeline_in_the_launchers_hands(first, TERMINATED)
+    assert analyze(job.finish(after=0.3)).culprits == [0]
+
+
+def test_the_dead_are_aged_from_one_moment_however_long_their_rings_take_to_read(launch):
+    job = launch("dist.barrier(); os._exit(1)", ranks=3)
+    job.wait()
+    moments = [recording.seen_at for recording in job.recordings().values()]
+    assert moments == moments[:1] * 3

@@ -50,7 +50,7 @@ def find(strands: Strands, clocks: list[Clock]) -> Finding | None:
     culprits = [member for member in missed if has_work or not member.left_cleanly]
     if not culprits and (fed or not missed):
         return None
-    first = _went_first(job, culprits or missed, candidates, first_failure)
+    first = _went_first(job, culprits or missed, candidates, accused, first_failure)
     finding = _describe(strands, first, failures)
     if not culprits:
         finding.alarm, finding.confidence = None, "likely"
@@ -112,6 +112,14 @@ def _was_terminated(member: Member) -> bool:
     return member.process.status is not None and member.process.status.exit_signal == "SIGTERM"
 
 
+def _has_a_fate_of_its_own(member: Member) -> bool:
+    status = member.process.status
+    ended_badly = member.recording.exit == "failed" or bool(
+        status and (status.exit_signal or status.exit_code)
+    )
+    return ended_badly and not _was_terminated(member)
+
+
 def _closings(job: Job) -> list[float]:
     """How long ago each orderly shutdown began, the latest first."""
     closers = [member for member in job.members if member.recording.closing_at]
@@ -148,7 +156,11 @@ def _leaving_work_pending(job: Job, candidates: list[Member], clocks: list[Clock
 
 
 def _went_first(
-    job: Job, missed: list[Member], candidates: list[Member], first_failure: float | None
+    job: Job,
+    missed: list[Member],
+    candidates: list[Member],
+    accused: set[Member],
+    first_failure: float | None,
 ) -> list[Member]:
     """A launcher ends the other ranks within moments of the first death, and they must not be blamed."""
     survivors = [m for m in job.members if m.rank is not None and not m.gone and not m.silent]
@@ -160,6 +172,9 @@ def _went_first(
     ):
         known = set(missed)
         missed = [member for member in candidates if member in known or member.recording.exit != "clean"]
+    elif all(map(_was_terminated, missed)):
+        missed = [*missed, *filter(_has_a_fate_of_its_own, candidates)]
+    launcher_acted = any(map(_was_terminated, job.members))
     earliest = max(member.age(member.last_sign) for member in missed)
     preferences: tuple[Callable[[Member], bool], ...] = (
         lambda m: (
@@ -167,6 +182,8 @@ def _went_first(
         ),
         lambda m: m.age(m.last_sign) + m.slack >= earliest - 2 * HEARTBEAT_PERIOD,
         lambda m: not _was_terminated(m),
+        # A rank that has been reaped no longer shows its SIGTERM.
+        lambda m: not launcher_acted or m in accused or _has_a_fate_of_its_own(m),
         set(_first_on_their_hosts(job) if job.spans_hosts else ()).__contains__,
     )
     for prefers in preferences:

@@ -66,6 +66,10 @@ class LiveJob:
                 continue
             process.status = status
             evidence.processes.append(process)
+        # Reading takes time, and the order of deaths shows only in ages that count from one moment.
+        for process in filter(host_news.is_gone, evidence.processes):
+            if process.recording:
+                process.recording.seen_at = max(ring.read_at for ring in self.rings)
         return evidence
 
     def remove(self) -> None:
