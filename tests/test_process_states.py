@@ -127,3 +127,18 @@ def test_the_dead_are_aged_from_one_moment_however_long_their_rings_take_to_read
     job.wait()
     moments = [recording.seen_at for recording in job.recordings().values()]
     assert moments == moments[:1] * 3
+
+
+def test_a_death_that_a_receive_names_explains_the_failure_of_its_group():
+    """Rank 2 had not come to the broadcast, but only the launcher ended it."""
+    job = Builder(4)
+    job.collective([0], "broadcast")
+    job.transfer(1, "recv", 0, blocks=True)
+    job.transfer(2, "recv", 1, blocks=True)
+    job.collective([3], "broadcast", blocks=True)
+    for rank in (1, 3):
+        op = job.recording(rank).waits.pop().op
+        op.state, op.ended = "failed", job.now
+    for process in job.evidence.processes:
+        process.status = REAPED
+    assert analyze(job.finish(after=0.6)).culprits == [0]

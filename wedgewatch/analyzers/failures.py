@@ -61,10 +61,18 @@ def blamed(job: Job, failures: list[Failure], suspects: Container[Member]) -> se
         view = job.view(failure.member, failure.op.group) if failure.op.kind == "collective" else None
         seq = failure.op.seq + view.shift(failure.member) if view else None
         in_one_op.setdefault((id(failure.peers), seq), []).append(failure)
+    # A failed send or receive names its peer, whose death also explains a failure of its group.
+    named = {
+        peer
+        for failure in failures
+        if failure.op.kind in ("send", "recv") and len(failure.peers) == 1
+        for peer in _suspected(failure, suspects)
+    }
     found: set[Member] = set()
     for (_, seq), alike in in_one_op.items():
         first, unexplained = alike[0], [failure.ago for failure in alike]
-        for peers in _by_likelihood(job, first, seq, _suspected(first, suspects)):
+        suspected = _suspected(first, suspects)
+        for peers in (list(named.intersection(suspected)), *_by_likelihood(job, first, seq, suspected)):
             latest, reach = min(unexplained, default=math.inf), _reach(peers, first.op)
             found.update(peer for peer in peers if latest < _reach([peer], first.op))
             unexplained = [ago for ago in unexplained if ago >= reach]
