@@ -1,5 +1,8 @@
 """The generated jobs of benchmarks/scale, at a size that is quick."""
 
+import cProfile
+import pstats
+
 import pytest
 
 import wedgewatch
@@ -14,6 +17,18 @@ from wedgewatch.analyzers.analyze import analyze
 def test_the_verdict_on_256_ranks_is_right_and_fits_one_screen(fault):
     scenario = FAULTS[fault](Layout(4, 4, 16))
     assert faults_in(analyze(Constructed(scenario, 32).evidence()), scenario) == []
+
+
+@pytest.mark.parametrize("fault", ["stopped", "any_source", "any_source_cycle", "many_replicas"])
+def test_no_function_is_called_once_for_each_pair_of_ranks(fault):
+    def calls(replicas):
+        evidence = Constructed(FAULTS[fault](Layout(4, 2, replicas)), 16).evidence()
+        with cProfile.Profile() as profile:
+            analyze(evidence)
+        return {function: counts[1] for function, counts in pstats.Stats(profile).stats.items()}
+
+    few, many = calls(12), calls(48)
+    assert [name for name, count in many.items() if count > max(8 * few.get(name, 0), 1000)] == []
 
 
 @pytest.mark.parametrize("fault", ["stopped", "host_sync", "mismatch", "dead", "old_drift"])

@@ -2,7 +2,7 @@
 
 from wedgewatch.analyzers.groups import GroupView
 from wedgewatch.analyzers.member import COMMUNICATION, Member
-from wedgewatch.analyzers.needs import OPPOSITE
+from wedgewatch.analyzers.needs import LARGE_WORLD, OPPOSITE
 from wedgewatch.evidence.history import Op
 
 _RECENT_OPS = 256
@@ -16,8 +16,9 @@ def threads_that_could_act(
     others: set[int] = set()
     history: list[Op] = []
     if op.kind in OPPOSITE:
+        for_all_waiters = op.peer is None and view is not None and len(view.members) > LARGE_WORLD
         for channel in peer.recording.channels:
-            if channel.group == op.group and channel.peer in (waiter.rank, None):
+            if channel.group == op.group and (for_all_waiters or channel.peer in (waiter.rank, None)):
                 (matching if channel.kind != op.kind else others).update(channel.threads)
         history = list(peer.ops_on(op.group, OPPOSITE[op.kind], waiter.rank, op.tag).values())
     elif op.kind == "collective" and view is not None and peer in view.parts:

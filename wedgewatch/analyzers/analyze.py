@@ -27,6 +27,7 @@ from wedgewatch.evidence.table import column
 from wedgewatch.evidence.verdict import WEDGES, Severity, Verdict
 
 STRICT_ALARM_LINGERS = 5.0  # seconds, so that a short disagreement is not missed between two looks
+REPLICAS_APART = 8
 
 
 def analyze(evidence: Evidence) -> Verdict:
@@ -118,9 +119,8 @@ def _first_that_fits(strands: Strands, running: list[Clock]) -> Finding | None:
         or cycles.find(strands, stalled)
     )
     if finding is None and stalled:
-        finding = _merge(
-            [stall.explain(strands, clock) for clock in expired or [replace(running[0], members=job.members)]]
-        )
+        apart = _at_most_a_few(expired) or [replace(running[0], members=job.members)]
+        finding = _merge([stall.explain(strands, clock) for clock in apart])
         finding = other_hosts.behind(strands, finding)
         if timed_out and finding.verdict != "straggler" and finding.cause != "out_of_sight":
             summary = sentence(f"{who(timed_out)} {verb(timed_out, 'has', 'have')} ended after a wait failed")
@@ -130,6 +130,13 @@ def _first_that_fits(strands: Strands, running: list[Clock]) -> Finding | None:
     if finding is not None and timed_out and finding.cause != other_hosts.AWAITING_NEWS:
         finding.alarm = "state"
     return finding
+
+
+def _at_most_a_few(expired: list[Clock]) -> list[Clock]:
+    """The waits of each replica may lead through the whole job, so the rest are followed as one."""
+    apart, rest = expired[:REPLICAS_APART], expired[REPLICAS_APART:]
+    members = list(dict.fromkeys(member for clock in rest for member in clock.members))
+    return [*apart, *(replace(clock, members=members) for clock in rest[:1])]
 
 
 def _merge(findings: list[Finding]) -> Finding:

@@ -1,7 +1,10 @@
 """The progress clock of each replica: for how long work has been pending with nothing produced."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from wedgewatch.analyzers.job import Job, thresholds_of
 from wedgewatch.analyzers.member import COMMUNICATION, SILENT_AFTER, Member
@@ -9,6 +12,7 @@ from wedgewatch.evidence.history import Feed, Grace
 from wedgewatch.evidence.hosts import Reports
 
 SHUTDOWN_GRACE = 60.0
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -35,13 +39,27 @@ def clocks(job: Job) -> list[Clock]:
         return [Clock("", job.members, job.thresholds.stall_after, *state)]
     replicas = {feed.replica for member in job.members for feed in member.recording.feeds}
     replicas |= {member.process.replica for member in job.working}
-    return [_clock(job, replica) for replica in sorted(replicas or {""})]
-
-
-def _clock(job: Job, replica: str) -> Clock:
-    # The unnamed replica is the whole job, and a process in none belongs to all.
-    members = [m for m in job.members if not replica or m.replica in ("", replica)]
     feeds = [(member, feed) for member in job.members for feed in member.recording.feeds]
+    members_of = _by_replica(job.members, lambda member: member.replica)
+    feeds_of = _by_replica(feeds, lambda pair: pair[1].replica or pair[0].replica)
+    running_for = None if job.paused else _since_thaw([member for member in job.working if not member.gone])
+    return [
+        _clock(job, name, members_of(name), feeds_of(name), running_for) for name in sorted(replicas or {""})
+    ]
+
+
+def _by_replica(items: list[Item], owner: Callable[[Item], str]) -> Callable[[str], list[Item]]:
+    """The unnamed replica is the whole job, and what is in none belongs to all."""
+    places = defaultdict(list)
+    for place, item in enumerate(items):
+        places[owner(item)].append(place)
+    return lambda name: [items[place] for place in sorted(places[""] + places[name])] if name else items
+
+
+def _clock(
+    job: Job, replica: str, members: list[Member], feeds: list[tuple[Member, Feed]], running_for: float | None
+) -> Clock:
+    """`running_for` is None while the whole job is paused."""
     counts = [
         (member, feed) for member, feed in feeds if feed.replica == replica and feed.pending is not None
     ]
@@ -78,8 +96,8 @@ def _clock(job: Job, replica: str) -> Clock:
             pending_age = min([pending_age, *(host.silent_for for host in job.evidence.elsewhere.unheard)])
     elif job.on_other_hosts and progress_age == math.inf and not job.joining:
         clock.off = "no process here has reported progress, and ranks on other hosts may"
-    if pending_age is not None and not clock.off and not job.paused:
-        window = min(pending_age, progress_age, _since_thaw([m for m in job.working if not m.gone]))
+    if pending_age is not None and not clock.off and running_for is not None:
+        window = min(pending_age, progress_age, running_for)
         graces = [(member, grace) for member in members for grace in _graces(member)]
         clock.stalled_for = window - _covered(graces, window)
         clock.grace = next((grace.name for member, grace in graces if grace.end > member.now), None)

@@ -107,24 +107,24 @@ def _judge(strands: Strands, split: Split, waits: list[Blocked], stalled: bool) 
 
 def _in_plans(strands: Strands, stuck: list[Blocked], stalled: bool) -> Finding | None:
     """Ranks that create groups in different orders give one name to different groups."""
-    for blocked in stuck:
+    plans: dict[Member, dict[str, tuple[int, ...]]] = {}
+    one_for_each_op = {b.need: b for b in sorted(stuck, key=lambda b: b.certain) if b.certain or stalled}
+    for blocked in one_for_each_op.values():
         view, absent = blocked.need.view, blocked.need.absent
         if view is None or not any(m.recorded and m not in view.parts for m in absent):
             continue
-        plans = {
-            member: {step.name: step.members for step in member.recording.plan}
-            for member in strands.job.members
-            if member.world == blocked.member.world
+        plans = plans or {
+            m: {step.name: step.members for step in m.recording.plan} for m in strands.job.members
         }
-        name = view.name.partition("#")[0]
-        if all(plans.get(member, {}).get(name, view.ranks) == tuple(sorted(view.ranks)) for member in absent):
+        name, ranks = view.name.partition("#")[0], tuple(sorted(view.ranks))
+        if all(plans.get(member, {}).get(name, view.ranks) == ranks for member in absent):
             continue
         for step in plans[blocked.member]:
             sides: dict[tuple[int, ...], list[Member]] = {}
             for member, plan in plans.items():
-                if step in plan:
+                if step in plan and member.world == blocked.member.world:
                     sides.setdefault(plan[step], []).append(member)
-            if len(sides) > 1 and (blocked.certain or stalled):
+            if len(sides) > 1:
                 return _differing_plans(step, sides, blocked, bool(strands.job.unseen))
     return None
 

@@ -37,6 +37,8 @@ class Needs:
         self._job = job
         self._shared: dict[tuple[GroupView, int], Need] = {}
         self._on_store: dict[tuple[str, str], Need] = {}
+        self._on_anybody: dict[GroupView, Need] = {}
+        self._senders: dict[GroupView, dict[int | None, list[Member]]] = {}
         self._open: dict[tuple[Member, str, str, int | None, int], Counter[int]] = {}
 
     def of(self, member: Member, op: Op) -> Need:
@@ -58,11 +60,11 @@ class Needs:
         return self._shared[view, seq]
 
     def _store(self, member: Member, op: Op) -> Need:
-        """Any other rank may set the key. Among very many, counting the waiter too changes nothing."""
+        """Any other rank may set the key."""
         if shared := self._on_store.get((member.world, op.name)):
             return shared
         ranks = self._ranks.get(member.world, [])
-        if len(ranks) > LARGE_WORLD and sum(not (rank.gone or rank.stopped) for rank in ranks) > 1:
+        if _are_a_crowd(ranks):
             return self._on_store.setdefault((member.world, op.name), Need(ranks, any_one=True))
         others = [rank for rank in ranks if rank is not member]
         return Need(others, any_one=True, known=bool(others))
@@ -108,15 +110,27 @@ class Needs:
         return self._open[key]
 
     def _any_source(self, member: Member, op: Op, view: GroupView) -> Need:
-        peers = [peer for peer in view.members if peer is not member]
-        for peer in peers:
+        for peer in self._senders_to(member, view):
             sent = _entered(peer, op.group, "send", member.rank, op.tag)
             latest = peer.ops_on(op.group, "send", member.rank, op.tag).get(sent)
             if sent > _entered(member, op.group, "recv", peer.rank, op.tag) and (
                 not latest or latest.tag == op.tag
             ):
                 return Need([peer], view=view) if _is_out(peer) else Need(view=view, present=[peer])
-        return Need(peers, any_one=True, view=view)
+        if view not in self._on_anybody and _are_a_crowd(view.members):
+            self._on_anybody[view] = Need(view.members, any_one=True, view=view)
+        return self._on_anybody.get(view) or Need(
+            [peer for peer in view.members if peer is not member], any_one=True, view=view
+        )
+
+    def _senders_to(self, member: Member, view: GroupView) -> list[Member]:
+        if view not in self._senders:
+            senders = self._senders[view] = {}
+            for peer in view.members:
+                for channel in peer.recording.channels:
+                    if (channel.group, channel.kind) == (view.name, "send") and channel.peer != peer.rank:
+                        senders.setdefault(channel.peer, []).append(peer)
+        return self._senders[view].get(member.rank, [])
 
     def oldest_unfinished(self, member: Member) -> Op | None:
         """What a host sync waits for. On a device, an op that has returned may still lack a peer."""
@@ -158,6 +172,11 @@ def counterpart(member: Member, op: Op, peer: Member) -> Op | None:
     """The peer's op with the same number on the channel, if the history still has it."""
     other = peer.ops_on(op.group, OPPOSITE[op.kind], member.rank, op.tag).get(op.seq)
     return other if other is not None and other.tag == op.tag else None
+
+
+def _are_a_crowd(members: list[Member]) -> bool:
+    """Then those who wait for any of them can share one need: counting the waiter too changes nothing."""
+    return len(members) > LARGE_WORLD and sum(not (member.gone or member.stopped) for member in members) > 1
 
 
 def _is_out(member: Member) -> bool:
