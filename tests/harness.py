@@ -1,6 +1,7 @@
 """Starts real jobs for the tests, and ends them."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import signal
@@ -9,6 +10,8 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+
+import pytest
 
 import wedgewatch
 from wedgewatch.analyzers.analyze import analyze
@@ -20,6 +23,11 @@ WEDGEWATCH = [sys.executable, "-m", "wedgewatch"]
 DEADLINE = float(
     os.environ.get("TEST_DEADLINE", 90)
 )  # generous, for a busy machine; no test asserts on speed
+
+needs_recent_gloo = pytest.mark.skipif(
+    tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) < (2, 10),
+    reason="an old gloo has no flight recorder, reduce_scatter or FSDP",
+)
 
 
 def poll(condition, what="the condition", seconds=DEADLINE):

@@ -1,9 +1,10 @@
 """Collectives that torch issues from C++, and compiled programs."""
 
 import pytest
-from harness import process, roles
+from harness import needs_recent_gloo, process, roles
 
 DDP = """
+    import torch._dynamo  # or an older DDP would, for seconds, after its first op
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     for step in range(10**9):
         if rank == 1 and step == 5:
@@ -84,7 +85,9 @@ def step(x):
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_recent_gloo] * (name == "FSDP")) for name in STEPS]
+)
 def test_a_straggler_behind(launch, name):
     job = launch(
         STEPS[name]

@@ -4,7 +4,7 @@ import stat
 import sys
 
 import pytest
-from harness import ROOT, poll
+from harness import ROOT, needs_recent_gloo, poll
 
 
 def finished(job, ranks=2):
@@ -16,6 +16,7 @@ def at(op, job, marker):
     return op.site.endswith("/" + job.site(marker))
 
 
+@needs_recent_gloo
 def test_every_collective_is_stamped_with_its_size_root_and_line(launch):
     job = launch("""
         pair = lambda: [torch.ones(4), torch.ones(4)]
@@ -111,6 +112,7 @@ def test_the_object_forms_are_stamped_at_the_callers_line(launch):
     assert job.look().warnings == []
 
 
+@needs_recent_gloo
 def test_install_may_follow_the_import_and_init_and_differ_between_ranks(launch):
     job = launch(
         """

@@ -1,10 +1,11 @@
 """Real flight-recorder dumps, from one job of four gloo ranks that wedges one group after another."""
 
 import pytest
-from harness import Job, mentions, process
+from harness import Job, mentions, needs_recent_gloo, process
 
 import wedgewatch
 
+pytestmark = needs_recent_gloo
 PROGRAM = """
 import datetime
 from torch._C import _distributed_c10d as c10d

@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+from harness import needs_recent_gloo
 from test_stamp_twins import STAMPS, needs_c
 
 PROGRAM = """
@@ -73,6 +74,7 @@ def without_times(job):
 
 
 @needs_c
+@needs_recent_gloo
 def test_both_stamps_write_the_same_records_for_a_real_job(launch):
     jobs = [launch(PROGRAM, stamp=stamp, action="log") for stamp in ("c", "python")]
     in_c, in_python = map(without_times, jobs)

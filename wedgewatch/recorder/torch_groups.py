@@ -1,5 +1,6 @@
 """Names process groups and their channels in the ring, the same way on every rank."""
 
+import contextlib
 import itertools
 import os
 import pickle
@@ -108,8 +109,8 @@ class Groups:
             ring.publish(plan=[*ring.status.get("plan", ())[1 - PLAN_KEPT :], step])
 
     def bind(self, known: KnownGroup, group: Any) -> None:
-        name = getattr(group, "_get_backend_name", None)
-        known.entry["backend"] = name() if name else ""
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every backend has a name
+            known.entry["backend"] = group._get_backend_name()
         self._world_was_made |= known.entry["name"].partition("#")[0] == WORLD_NAME
         known.group = weakref.ref(group)
         known.native_offset = known.native_seq() or 0

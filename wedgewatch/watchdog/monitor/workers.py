@@ -1,6 +1,7 @@
 """Runs each part of a look in a forked child, so that one which hangs can be abandoned at the deadline."""
 
 import contextlib
+import mmap
 import os
 import signal
 import time
@@ -14,6 +15,7 @@ from wedgewatch.evidence.base import InputError
 
 Result = TypeVar("Result")
 _POLL = 0.005
+_MOST_OUTPUT = 64 << 20  # only what is written takes memory
 
 
 class _Line(msgspec.Struct, Generic[Result]):
@@ -35,7 +37,7 @@ class Worker(Generic[Result]):
         self.what = what
         self.problem = ""
         self._shape, self._deadline = shape, deadline
-        self._output = os.memfd_create("wedgewatch")
+        self._output = mmap.mmap(-1, _MOST_OUTPUT)  # shared with the child, and on no disk that could be full
         self._pid = os.fork()
         if self._pid == 0:
             self._work(task, close)
@@ -61,7 +63,7 @@ class Worker(Generic[Result]):
             os._exit(0)
 
     def _send(self, line: _Line[Result]) -> None:
-        os.write(self._output, msgspec.json.encode(line) + b"\n")
+        self._output.write(msgspec.json.encode(line) + b"\n")
 
     def results(self) -> list[Result]:
         """Waits for it, until the deadline at most. Call it once."""
@@ -77,8 +79,8 @@ class Worker(Generic[Result]):
         os.waitpid(self._pid, os.WNOHANG)
         if ended and ended.si_code != os.CLD_EXITED:
             self.problem = f"{self.what} was ended by signal {ended.si_status}"
-        written = os.pread(self._output, os.fstat(self._output).st_size, 0)
-        os.close(self._output)
+        written = self._output[: self._output.find(b"\0")]
+        self._output.close()
         decoder = msgspec.json.Decoder(_Line[self._shape])  # type: ignore[name-defined]
         lines = [decoder.decode(line) for line in written.split(b"\n")[:-1]]
         self.problem = next((line.error for line in lines if line.error), self.problem)
