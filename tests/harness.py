@@ -26,7 +26,7 @@ DEADLINE = float(
 
 needs_recent_gloo = pytest.mark.skipif(
     tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) < (2, 10),
-    reason="an old gloo has no flight recorder, reduce_scatter or FSDP",
+    reason="an old gloo has no flight recorder, named threads, reduce_scatter or FSDP",
 )
 
 
@@ -43,6 +43,7 @@ def environment(**extra):
     inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes compiles the package again
     if "WEDGEWATCH_STAMP" in os.environ:
         inherited["WEDGEWATCH_STAMP"] = os.environ["WEDGEWATCH_STAMP"]
+    inherited["TORCH_FR_BUFFER_SIZE"] = "2000"  # not every release has it on by default
     return inherited | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | extra
 
 
@@ -100,7 +101,8 @@ class Job:
 
     @property
     def log(self):
-        return (self.folder / "log").read_text(errors="replace")
+        lines = (self.folder / "log").read_text(errors="replace").splitlines(keepends=True)
+        return "".join(line for line in lines if "connected peer ranks" not in line)  # some gloos chatter
 
     def poll(self, condition, what):
         return poll(condition, lambda: f"{what}; the job's log:\n{self.log}")

@@ -29,7 +29,9 @@ def test_ranks_in_ddps_reducer_wait_for_the_one_that_is_stuck(launch, recorder):
     assert process(verdict, 0).waits_on == [process(verdict, 1).id]
 
 
-@pytest.mark.parametrize("fault", ["dist.barrier()", "dist.recv(t, 0)"])
+@pytest.mark.parametrize(
+    "fault", [pytest.param("dist.barrier()", marks=needs_recent_gloo), "dist.recv(t, 0)"]
+)
 def test_a_rank_that_leaves_ddps_step_for_another_op(launch, fault):
     job = launch(DDP.replace("FAULT", fault), 3, always_busy=1, stall_after=3)
     verdict = job.alarm()

@@ -216,7 +216,7 @@ def test_a_signal_that_comes_during_a_collection_is_not_lost(launch):
         wedgewatch.install()
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
         class Knot:  # sends the signal from inside the collection, without running any bytecode
-            __del__ = functools.partial(ctypes.CDLL(None)["raise"], int(signal.SIGTERM))
+            __del__ = staticmethod(functools.partial(ctypes.CDLL(None)["raise"], int(signal.SIGTERM)))
         knot = Knot(); knot.itself = knot; del knot
         gc.collect()
         """,

@@ -5,6 +5,7 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+from harness import needs_recent_gloo
 from monitor_jobs import private_host, report, wedgewatch
 
 from wedgewatch.collectors import engine_metrics
@@ -39,6 +40,7 @@ def engine():
         server.shutdown()
 
 
+@needs_recent_gloo
 def test_real_ranks_without_hooks_are_ok_behind_a_slow_one_and_critical_behind_a_stopped_one(
     launch, tmp_path
 ):

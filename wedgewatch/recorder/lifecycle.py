@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -91,6 +92,29 @@ def _arrange_exit_mark(_: Ring) -> None:
 
         # A forked child of multiprocessing runs these, and skips atexit.
         Finalize(None, _mark_exit, (False,), exitpriority=-1000)
+        if sys.version_info >= (3, 12):
+            patches.wrap(traceback, "print_exc", _noting_a_childs_failure)
+
+
+def _noting_a_childs_failure(print_exc: Function) -> Function:
+    """In later Pythons, multiprocessing prints a child's exception, and forgets it before any exit hook."""
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        error = sys.exc_info()[1]
+        if error and state.tables and sys._getframe(1).f_globals.get("__name__") == "multiprocessing.process":
+            with state.guarded("the exit mark"):
+                _mark_reason(state.tables.ring, error)
+        return print_exc(*args, **kwargs)
+
+    return noting
+
+
+def _mark_reason(ring: Ring, error: BaseException) -> None:
+    if isinstance(error, KeyboardInterrupt):
+        mark_closing()
+    else:
+        ring.publish(raised=[vitals.describe_exception(error)])
+        ring.words[layout.EXIT_FAILED] = 1
 
 
 def _mark_exit(finalising: bool) -> None:
@@ -101,11 +125,8 @@ def _mark_exit(finalising: bool) -> None:
     with state.guarded("the exit mark"):
         if isinstance(error, SystemExit):
             error = (error.__context__ or error) if error.code else None
-        if isinstance(error, KeyboardInterrupt):
-            mark_closing()
-        elif error is not None:
-            ring.publish(raised=[vitals.describe_exception(error)])
-            ring.words[layout.EXIT_FAILED] = 1
+        if error is not None:
+            _mark_reason(ring, error)
         if finalising or not _threads_that_keep_it_alive():
             _finish(ring, finalising)
         else:  # multiprocessing waits for threads only after its finalisers

@@ -81,7 +81,7 @@ class Shard:
         return chosen
 
 
-def serve(rank: int, scenario: str, store: str) -> None:
+def serve(rank: int, scenario: str, store: str, ready: int) -> None:
     wedgewatch.install()
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=WORLD)
     shard, statistics = Shard(rank), dist.new_group(group_desc="stats")
@@ -103,15 +103,17 @@ def serve(rank: int, scenario: str, store: str) -> None:
         if fault == "deadlock" and rank == 2:
             dist.all_reduce(torch.ones(1), group=statistics)
         if rank == 0 and step == FAULT_AT_STEP - 1:
-            print(READY, flush=True)
+            os.write(ready, f"{READY}\n".encode())
         time.sleep(SECONDS_PER_STEP)
 
 
 def main(scenario: str, store: str) -> None:
     torch.set_num_threads(1)
+    ready = os.dup(1)
+    os.dup2(2, 1)  # some releases of gloo print as they connect
     fork = multiprocessing.get_context("fork")  # so that torch is imported once
     for rank in range(WORLD):
-        fork.Process(target=serve, args=(rank, scenario, store)).start()
+        fork.Process(target=serve, args=(rank, scenario, store, ready)).start()
 
 
 if __name__ == "__main__":

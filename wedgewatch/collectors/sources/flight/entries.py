@@ -13,7 +13,7 @@ _MOMENT_NS = 1_000_000_000
 def reduce(document: Document) -> Dump:
     entries = document.entries
     if not (entries or document.pg_config or document.pg_status):
-        raise msgspec.ValidationError("it has no entries and no groups")
+        raise msgspec.ValidationError("it has no entries and no groups, as when TORCH_FR_BUFFER_SIZE is 0")
     dump = Dump(backend=entries[0].profiling_name.rpartition(":")[0] if entries else "")
     for name, config in document.pg_config.items():
         ranks = config.ranks
