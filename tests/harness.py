@@ -26,7 +26,7 @@ DEADLINE = float(
 
 needs_recent_gloo = pytest.mark.skipif(
     tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) < (2, 10),
-    reason="an old gloo has no flight recorder, named threads, reduce_scatter or FSDP",
+    reason="an old gloo has no flight recorder, reduce_scatter or FSDP",
 )
 
 

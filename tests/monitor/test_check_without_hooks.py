@@ -1,11 +1,12 @@
 """Jobs without hooks. The ranks are real; the metrics endpoint and the GPUs are fakes."""
 
 import http.server
+import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from harness import needs_recent_gloo
 from monitor_jobs import private_host, report, wedgewatch
 
 from wedgewatch.collectors import engine_metrics
@@ -40,7 +41,7 @@ def engine():
         server.shutdown()
 
 
-@needs_recent_gloo
+@pytest.mark.skipif(Path(sys.prefix, "conda-meta").exists(), reason="conda's torch names no threads")
 def test_real_ranks_without_hooks_are_ok_behind_a_slow_one_and_critical_behind_a_stopped_one(
     launch, tmp_path
 ):
