@@ -190,6 +190,7 @@ def main(chosen: list[str], turns: int, rounds: int) -> None:
         costs = [added(case, stamp) for stamp in variants[2:]]
         columns = "".join(f"{cost:+12.2f} µs{cost / unit:7.2f}" for cost in costs)
         print(f"{case:26}{statistics.median(t[1] for t in times[case, 'bare']):11.3f} µs{columns}")
+    print(f"With no hooks in either turn, the same method gives {added('all_reduce', 'bare'):+.2f} µs.")
     parts = [slice(turns * n, turns * (n + 1)) for n in range(rounds)]
     for stamp in variants[2:]:
         ratios = [added("all_reduce", stamp, p) / added("all_reduce", "flight recorder", p) for p in parts]
