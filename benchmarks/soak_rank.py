@@ -90,7 +90,9 @@ class Rank:
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         splice_records()
         if number == 2:
-            self.model[2].bias.data.view(torch.int32).bitwise_xor_(1)
+            self.model[2].bias.data.view(torch.int32).bitwise_xor_(
+                1 << 12
+            )  # the last bit would be rounded away
             time.sleep(1.5 * STALL_AFTER)
 
 
