@@ -42,6 +42,7 @@ def test_a_rank_that_leaves_ddps_step_for_another_op(launch, fault):
 def test_ddp_alone_is_progress_and_its_join_is_no_mismatch(launch):
     job = launch(
         """
+        import torch._dynamo
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
         with model.join():
             for step in range(2 + 5 * rank):
