@@ -83,8 +83,9 @@ def test_a_real_rank_that_gets_no_cpu_is_throttled(launch):
         """
         ww.set_pending(1); dist.barrier()
         rank == 0 and dist.barrier()
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        if os.fork():
+        core, child = min(os.sched_getaffinity(0)), os.fork()
+        os.sched_setaffinity(0, {core})  # after the fork, since some OpenMPs reset it in a child
+        if child:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         while True:
             pass
