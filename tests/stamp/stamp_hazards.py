@@ -231,7 +231,8 @@ def ops_leak_no_reference_and_no_memory(folder):
     tracemalloc.stop()
     print(f"{extension.NAME} stamp, {OPS} ops: memory {memory_after - memory:+} bytes")
     assert all(abs(a - b) <= 2 for a, b in zip(references, references_after, strict=True)), references_after
-    assert abs(nones_after - nones) < 100 and memory_after - memory < 8000, memory_after - memory
+    most = 3000 if sys.version_info >= (3, 11) else 8000  # 3.10 has been seen just above 3,000
+    assert abs(nones_after - nones) < 100 and memory_after - memory < most, memory_after - memory
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ _PRECEDENCE: tuple[Activity, ...] = (
     "sync", "communication", "launch", "idle_loop", "queue", "disk", "sleep", "lock",
 )  # fmt: skip
 _OURS = re.compile(r"(?:^|/)wedgewatch/(?:(?:recorder|watchdog)/.*|\w+\.py$)")
-_TORCH_OR_ZMQ = re.compile(r"(?:^|/)(?:torch|optree|zmq)/|(?:^|/)(?:distributed_c10d|c10d_logger)\.py$")
+_LIBRARIES = re.compile(r"(?:^|/)(?:torch|optree|zmq)/|(?:^|/)(?:distributed_c10d|c10d_logger)\.py$")
 _STANDARD_FOLDER = re.compile(r"/lib(?:64)?/python3[\d.t]*/(?!(?:site|dist)-packages/)")
 # py-spy shortens a script's path to its name, and scripts often have these names.
 _ALSO_SCRIPTS = {"test", "code", "profile", "trace", "stat", "token", "types", "select", "parser"}
@@ -121,7 +121,7 @@ def _bare(function: str) -> str:
 
 @lru_cache(maxsize=8192)
 def _is_library(file: str) -> bool:
-    if file.startswith("<frozen ") or _OURS.search(file) or _TORCH_OR_ZMQ.search(file):
+    if file.startswith("<frozen ") or _OURS.search(file) or _LIBRARIES.search(file):
         return True
     top = file.partition("/")[0].removesuffix(".py")
     return bool(_STANDARD_FOLDER.search(file)) or (

@@ -67,9 +67,10 @@ class LiveJob:
             process.status = status
             evidence.processes.append(process)
         # Reading takes time, and the order of deaths shows only in ages that count from one moment.
+        last_read = max(ring.read_at for ring in self.rings)
         for process in filter(host_news.is_gone, evidence.processes):
             if process.recording:
-                process.recording.seen_at = max(ring.read_at for ring in self.rings)
+                process.recording.seen_at = last_read
         return evidence
 
     def remove(self) -> None:
