@@ -6,9 +6,9 @@ from setuptools import Extension, setup
 
 stamp = Extension(
     "wedgewatch.recorder._stamp",
-    sources=sorted(glob("wedgewatch/recorder/c/*.c")),
-    depends=["wedgewatch/recorder/c/stamp.h"],
-    extra_compile_args=["-std=gnu11", "-O3", "-fvisibility=hidden"],
+    sources=["wedgewatch/recorder/c/all.c"],
+    depends=sorted(glob("wedgewatch/recorder/c/*.[ch]")),
+    extra_compile_args=["-std=gnu11", "-O3", "-fvisibility=hidden", "-fno-plt"],
     optional=True,
 )
 setup(ext_modules=[stamp])

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 DEPTH = 30
-OPS_PER_TURN = 300
+OPS_PER_TURN = 1024  # the chores come once in so many ops, and the median must not hide them
 VARIANTS = ("bare", "flight recorder", "python", "c")
 CASES = (
     "all_reduce",

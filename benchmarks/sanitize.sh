@@ -20,7 +20,7 @@ build() {
     local include
     include=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
     gcc -shared -fPIC -g -fvisibility=hidden -Wall -Wextra -Werror "$@" -I"$include" \
-        wedgewatch/recorder/c/*.c -o wedgewatch/recorder/_stamp.so
+        wedgewatch/recorder/c/all.c -o wedgewatch/recorder/_stamp.so
 }
 
 # libstdc++ must be loaded early, or the sanitizer fails at torch's first C++ exception. CPython and torch

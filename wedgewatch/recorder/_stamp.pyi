@@ -11,6 +11,7 @@ from wedgewatch.recorder.tables import Lane, Shape, Slot
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 LAYOUT_VERSION: int
+INTERFACE_VERSION: int
 
 class Writer:
     """The hooks write through the one that was made last, until it is detached."""
@@ -20,7 +21,6 @@ class Writer:
         memory: mmap,
         history_at: int,
         history: int,
-        next_record: Callable[[], int],
         posted: dict[int, Any],
         feeds: dict[str, int],
         status: dict[str, Any],
@@ -33,6 +33,8 @@ class Writer:
         """Sends what is still to be written to other memory."""
     def file_latest(self) -> None:
         """Moves the latest op's ticket, which it keeps to itself, into `posted`."""
+    def next_record(self) -> int:
+        """Takes the next record's number, for the Python stamp."""
 
 class Hook: ...
 
@@ -57,6 +59,8 @@ def hook_wait(
 ) -> _F: ...
 def hook_progress(in_python: _F, /) -> _F: ...
 def hook_set_pending(in_python: _F, /) -> _F: ...
+def view_tensors_with(tensor_type: type, exchange_api: object, /) -> bool:
+    """Reads tensors of exactly that type through DLPack. False unless it knows that capsule."""
 
 # The twins of functions in stamp.py and names.py.
 def begin(lane: Lane, slot: Slot, shape: Shape, nbytes: int, /) -> Ticket: ...

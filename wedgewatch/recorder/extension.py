@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from wedgewatch.recorder import layout
 
 VARIABLE = "WEDGEWATCH_STAMP"
+INTERFACE_VERSION = 2  # moves on with each change to _stamp.pyi
 _asked_for = os.environ.get(VARIABLE, "").strip().lower()
 
 IN_USE = False
@@ -16,7 +17,8 @@ if TYPE_CHECKING or _asked_for != "python":
     except ImportError:
         pass
     else:
-        IN_USE = c.LAYOUT_VERSION == layout.VERSION  # an editable install may hold an old build
+        # An editable install may hold an old build.
+        IN_USE = (c.LAYOUT_VERSION, getattr(c, "INTERFACE_VERSION", 1)) == (layout.VERSION, INTERFACE_VERSION)
 NAME = "c" if IN_USE else "python"
 
 if _asked_for not in ("", NAME):

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from wedgewatch.recorder import extension, layout, names
@@ -79,7 +79,7 @@ class Lane:
 class Tables:
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
-        self.next_record = itertools.count(1).__next__
+        self.next_record: Callable[[], int] = itertools.count(1).__next__
         self.next_agreement = itertools.count(1).__next__
         self.next_sparse_agreement = itertools.count(1).__next__
         self.posted: dict[int, Any] = {}  # tickets by id(work): holding the work would keep its tensors alive
@@ -91,8 +91,9 @@ class Tables:
         self._retired_channels: deque[Channel] = deque()
         self._last_quarter: tuple[int, set[int]] = (0, set())
         if extension.IN_USE:
-            shared = (self.next_record, self.posted, self.feeds, ring.status, self.end_quarter)
+            shared = (self.posted, self.feeds, ring.status, self.end_quarter)
             ring.writer = extension.c.Writer(ring.bytes, layout.HISTORY_AT, ring.history, *shared)
+            self.next_record = ring.writer.next_record
 
     def new_lane(self) -> Lane:
         words = self.ring.words

@@ -2,7 +2,6 @@
 #include "stamp.h"
 
 enum { MAX_NESTING = 2 };
-#define MAX_BYTES ((int64_t)1 << 60)
 
 bool is_small_int(PyObject *number, int64_t *value)
 {
@@ -13,7 +12,7 @@ bool is_small_int(PyObject *number, int64_t *value)
     return !overflow && -MAX_BYTES < *value && *value < MAX_BYTES;
 }
 
-static Outcome read_attribute(PyObject *object, PyObject *name, int64_t *value)
+static APART Outcome read_attribute(PyObject *object, PyObject *name, int64_t *value)
 {
     PyObject *number = PyObject_GetAttr(object, name);
     if (!number)
@@ -23,29 +22,47 @@ static Outcome read_attribute(PyObject *object, PyObject *name, int64_t *value)
     return small ? DONE : DECLINED;
 }
 
-/* Finds the first tensor and adds up the bytes of all, in a tensor or in nested lists of them. */
-static Outcome measure(PyObject *tensors, int nesting, Description *found)
+static Outcome add_tensor(PyObject *tensor, Description *found)
 {
-    if (!PyList_Check(tensors) && !PyTuple_Check(tensors)) {
-        int64_t nbytes;
-        Outcome outcome = read_attribute(tensors, names.nbytes, &nbytes);
-        if (outcome != DONE)
-            return outcome;
-        if (!found->tensor)
-            found->tensor = Py_NewRef(tensors);
-        found->nbytes += nbytes;
-        return nbytes >= 0 && found->nbytes < MAX_BYTES ? DONE : DECLINED;
+    View view = {0};
+    Py_INCREF(tensor); /* a subclass runs code of its own for `nbytes`, which may take it out of its list */
+    Outcome outcome = view_tensor(tensor, &view) ? DONE : read_attribute(tensor, names.nbytes, &view.nbytes);
+    if (found->tensor) {
+        Py_DECREF(tensor);
+    } else {
+        found->tensor = tensor;
+        found->view = view;
     }
-    if (!PyList_CheckExact(tensors) || !PyList_GET_SIZE(tensors) || nesting == MAX_NESTING)
+    if (outcome != DONE)
+        return outcome;
+    found->nbytes += view.nbytes;
+    return view.nbytes >= 0 && found->nbytes < MAX_BYTES ? DONE : DECLINED;
+}
+
+static bool is_sequence(PyObject *object)
+{
+    return PyList_Check(object) || PyTuple_Check(object);
+}
+
+static APART Outcome add_list(PyObject *list, int nesting, Description *found)
+{
+    if (!PyList_CheckExact(list) || !PyList_GET_SIZE(list) || nesting == MAX_NESTING)
         return DECLINED;
     Outcome outcome = DONE;
-    /* A tensor subclass runs code of its own for `nbytes`, and that may change the list. */
-    for (Py_ssize_t i = 0; outcome == DONE && i < PyList_GET_SIZE(tensors); i++) {
-        PyObject *part = Py_NewRef(PyList_GET_ITEM(tensors, i));
-        outcome = measure(part, nesting + 1, found);
+    for (Py_ssize_t i = 0; outcome == DONE && i < PyList_GET_SIZE(list); i++) {
+        PyObject *part = Py_NewRef(PyList_GET_ITEM(list, i));
+        outcome = is_sequence(part) ? add_list(part, nesting + 1, found) : add_tensor(part, found);
         Py_DECREF(part);
     }
     return outcome;
+}
+
+/* Finds the first tensor and adds up the bytes of all, in a tensor or in nested lists of them. */
+static Outcome measure(PyObject *tensors, Description *found)
+{
+    bool just_one = PyList_CheckExact(tensors) && PyList_GET_SIZE(tensors) == 1;
+    PyObject *only = just_one ? PyList_GET_ITEM(tensors, 0) : tensors;
+    return is_sequence(only) ? add_list(tensors, 0, found) : add_tensor(only, found);
 }
 
 /* The caller drops the references in `found`, whatever the outcome. */
@@ -62,24 +79,16 @@ Outcome describe(const Hook *hook, PyObject *const *args, Py_ssize_t count, Desc
     }
     if (!hook->tensors_at)
         return DONE;
-    Outcome outcome = measure(args[hook->tensors_at], 0, found);
-    if (outcome != DONE)
+    Outcome outcome = measure(args[hook->tensors_at], found);
+    if (outcome != DONE || found->view.dtype)
         return outcome;
     found->dtype = PyObject_GetAttr(found->tensor, names.dtype);
     return found->dtype ? DONE : FAILED;
 }
 
-static Outcome look_up(Writer *writer, const Hook *hook, const ShapeKey *key, PyObject *tensor, Shape *shape)
+static RARE Outcome learn_shape(Writer *writer, const Hook *hook, const ShapeKey *key, PyObject *tensor,
+                                CachedShape *entry, Shape *shape)
 {
-    uint64_t hash = (uintptr_t)key->method + 3 * (uintptr_t)key->group + 5 * (uintptr_t)key->dtype +
-                    key->call_slot + (key->site << 8) + 1009 * (uint64_t)key->peer +
-                    7919 * (uint64_t)key->tag + key->flags;
-    CachedShape *entry = &writer->shapes[scatter(hash, SHAPES_CACHED)];
-    if (memcmp(&entry->key, key, sizeof *key) == 0) {
-        *shape = entry->shape;
-        Py_INCREF(shape->object);
-        return DONE;
-    }
     uint64_t asked_in = generation;
     PyObject *object = call_helper(hook, "shape", "(OOOllll)", key->method, key->group,
                                    tensor ? tensor : Py_None, key->site, key->peer, key->tag, key->flags);
@@ -102,19 +111,51 @@ static Outcome look_up(Writer *writer, const Hook *hook, const ShapeKey *key, Py
     return outcome;
 }
 
-Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, PyObject *tensor, Shape *shape)
+/* Unlike memcmp, it needs no call and no branch. */
+static bool same_key(const ShapeKey *a, const ShapeKey *b)
 {
-    Outcome outcome = look_up(writer, hook, key, tensor, shape);
-    if (outcome != DONE || !shape->on_device || !tensor)
-        return outcome;
-    PyObject *is_cuda = PyObject_GetAttr(tensor, names.is_cuda);
+    uint64_t one[sizeof *a / 8], other[sizeof *a / 8], difference = 0;
+    memcpy(one, a, sizeof one);
+    memcpy(other, b, sizeof other);
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(one); i++)
+        difference |= one[i] ^ other[i];
+    return !difference;
+}
+
+static Outcome look_up(Writer *writer, const Hook *hook, const ShapeKey *key, PyObject *tensor, Shape *shape)
+{
+    uint64_t hash = (uintptr_t)key->method + 3 * (uintptr_t)key->group + 5 * (uintptr_t)key->dtype +
+                    31 * key->dlpack_dtype + key->call_slot + (key->site << 8) + 1009 * (uint64_t)key->peer +
+                    7919 * (uint64_t)key->tag + key->flags;
+    CachedShape *entry = &writer->shapes[scatter(hash, SHAPES_CACHED)];
+    if (!same_key(&entry->key, key))
+        return learn_shape(writer, hook, key, tensor, entry, shape);
+    *shape = entry->shape;
+    Py_INCREF(shape->object);
+    return DONE;
+}
+
+/* For a backend that only enqueues the ops on device tensors, which have a shape of their own. */
+static APART Outcome look_up_by_device(Writer *writer, const Hook *hook, ShapeKey *key, const Description *found,
+                                       Shape *shape)
+{
+    PyObject *is_cuda =
+        found->view.dtype ? PyBool_FromLong(found->view.is_cuda) : PyObject_GetAttr(found->tensor, names.is_cuda);
     if (is_cuda == Py_False) {
         Py_DECREF(is_cuda);
         return DONE;
     }
-    outcome = !is_cuda ? FAILED : is_cuda == Py_True ? DONE : DECLINED;
+    Outcome outcome = !is_cuda ? FAILED : is_cuda == Py_True ? DONE : DECLINED;
     Py_XDECREF(is_cuda);
     Py_CLEAR(shape->object);
     key->flags |= DEVICE;
-    return outcome == DONE ? look_up(writer, hook, key, tensor, shape) : outcome;
+    return outcome == DONE ? look_up(writer, hook, key, found->tensor, shape) : outcome;
+}
+
+Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, const Description *found, Shape *shape)
+{
+    Outcome outcome = look_up(writer, hook, key, found->tensor, shape);
+    if (outcome != DONE || !shape->on_device || !found->tensor)
+        return outcome;
+    return look_up_by_device(writer, hook, key, found, shape);
 }

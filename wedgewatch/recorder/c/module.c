@@ -1,6 +1,8 @@
 /* The module wedgewatch.recorder._stamp. _stamp.pyi describes it. */
 #include "stamp.h"
 
+enum { INTERFACE_VERSION = 2 }; /* as in extension.py */
+
 struct Names names;
 
 static Hook *new_torch_hook(vectorcallfunc call, PyObject *in_python, PyObject *original, PyObject *owner,
@@ -60,6 +62,7 @@ static PyMethodDef functions[] = {
     {"end", (PyCFunction)(void (*)(void))end_block, METH_FASTCALL, NULL},
     {"caller_site", caller_site, METH_O, NULL},
     {"name_sites_with", name_sites_with, METH_O, NULL},
+    {"view_tensors_with", view_tensors_with, METH_VARARGS, NULL},
     {0},
 };
 
@@ -87,7 +90,8 @@ PyMODINIT_FUNC PyInit__stamp(void)
                  intern(&names.writer, "writer");
     PyObject *module = ready ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddType(module, &WriterType) < 0 || PyModule_AddType(module, &HookType) < 0 ||
-                   PyModule_AddIntMacro(module, LAYOUT_VERSION) < 0))
+                   PyModule_AddIntMacro(module, LAYOUT_VERSION) < 0 ||
+                   PyModule_AddIntMacro(module, INTERFACE_VERSION) < 0))
         Py_CLEAR(module);
     return module;
 }

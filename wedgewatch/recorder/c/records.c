@@ -41,27 +41,26 @@ static uint32_t adler32(const Record *record)
     return weighted % MODULUS << 16 | sum;
 }
 
+static RARE int end_quarter(Writer *writer, Py_ssize_t position)
+{
+    if (!writer->end_quarter)
+        return 0;
+    PyObject *chores = Py_NewRef(writer->end_quarter);
+    PyObject *result = PyObject_CallFunction(chores, "n", position);
+    Py_DECREF(chores);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
 /* Fills in a ticket that has its shape. If it fails, nothing was counted. */
 int enter(Writer *writer, Ticket *ticket, uint64_t nbytes)
 {
     Record *record = &ticket->record;
     const Shape *shape = &ticket->shape;
-    PyObject *number = PyObject_CallNoArgs(writer->next_record);
-    if (!number)
-        return -1;
-    record->number = PyLong_AsSize_t(number);
-    Py_DECREF(number);
-    if (record->number == (uint64_t)-1 && PyErr_Occurred())
-        return -1;
+    record->number = ++writer->last_record;
     Py_ssize_t position = record->number % writer->history;
-    if (position % (writer->history / 4) == 0 && writer->end_quarter) {
-        PyObject *chores = Py_NewRef(writer->end_quarter);
-        PyObject *result = PyObject_CallFunction(chores, "n", position);
-        Py_DECREF(chores);
-        if (!result)
-            return -1;
-        Py_DECREF(result);
-    }
+    if (position % (writer->history / 4) == 0 && end_quarter(writer, position) < 0)
+        return -1;
     memcpy(record->middle, shape->middle, MIDDLE_BYTES);
     record->seq = add(writer, shape->channel + ENTERED, 1);
     record->digest =

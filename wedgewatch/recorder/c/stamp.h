@@ -21,6 +21,12 @@
 #error "The stamp in C needs the GIL and a 64-bit little-endian CPU. The Python stamp will serve."
 #endif
 
+/* A hook runs between context switches, with cold caches and predictors, so each jump counts. A STRAIGHT
+ * function takes in all that it calls, except what is APART. RARE also moves the branches to it aside. */
+#define STRAIGHT __attribute__((flatten))
+#define APART __attribute__((noinline))
+#define RARE __attribute__((cold, noinline))
+
 /* From layout.py. Where each table starts is passed in. */
 enum { LAYOUT_VERSION = 1, HEAD = 4 };
 enum { WAITED = 8, ENDED = 9, RECORD_WORDS = 11 };
@@ -29,6 +35,7 @@ enum { ENTERED = 4, FINISHED = 5, DIGEST = 6, CHANNEL_WORDS = 8 };
 enum { FEED_FLAGS = 1, PENDING, PENDING_SINCE, PENDING_CHANGED, ZERO_AT, PROGRESS, PROGRESS_AT, FEED_WORDS };
 enum { REPORTS_PENDING = 1, FRONT_END = 2, DEVICE = 0x20, NO_PEER = -1, DIGEST_FACTOR = 1000003 };
 enum { MIDDLE_BYTES = 20, SHAPES_CACHED = 1024 };
+#define MAX_BYTES ((int64_t)1 << 60)
 
 typedef struct {
     uint64_t number;
@@ -54,10 +61,10 @@ typedef struct {
     Shape shape;
 } Ticket;
 
-/* What selects a shape. The pointers are only compared. It has no padding, so memcmp serves. */
+/* What selects a shape. It has one of the two dtypes, and the pointers are only compared. */
 typedef struct {
     PyObject *method, *group, *dtype;
-    int64_t call_slot, site, peer, tag, flags;
+    int64_t dlpack_dtype, call_slot, site, peer, tag, flags;
 } ShapeKey;
 
 /* It owns the key's method and dtype. `Tables.retire` empties the cache when a group goes. */
@@ -70,7 +77,8 @@ typedef struct {
     PyObject_HEAD
     Py_buffer memory;
     Py_ssize_t history_at, history;
-    PyObject *next_record, *posted, *feeds, *status, *end_quarter;
+    uint64_t last_record;
+    PyObject *posted, *feeds, *status, *end_quarter;
     /* Most ops are waited for before the next is posted, so the latest is kept out of `posted`. */
     void *latest_work;
     Ticket latest;
@@ -104,7 +112,7 @@ Py_ssize_t read_index(Writer *writer, PyObject *number, Py_ssize_t words);
 int read_shape(Writer *writer, PyObject *object, Shape *shape);
 int read_ticket(Writer *writer, PyObject *object, Ticket *ticket);
 PyObject *ticket_as_tuple(const Ticket *ticket);
-int file_latest(Writer *writer);
+RARE int file_latest(Writer *writer);
 int keep_ticket(Writer *writer, PyObject *work, const Ticket *ticket);
 Outcome take_ticket(Writer *writer, PyObject *work, Ticket *ticket);
 
@@ -134,18 +142,29 @@ typedef struct {
 } Hook;
 extern PyTypeObject HookType;
 Hook *new_hook(vectorcallfunc call, PyObject *in_python);
-PyObject *call_helper(const Hook *hook, const char *name, const char *format, ...);
+RARE PyObject *call_helper(const Hook *hook, const char *name, const char *format, ...);
 PyObject *hook_progress(PyObject *module, PyObject *in_python);
 PyObject *hook_set_pending(PyObject *module, PyObject *in_python);
 
+/* tensors.c */
+typedef struct {
+    int64_t nbytes;
+    uint32_t dtype; /* never zero */
+    bool is_cuda;
+} View;
+bool view_tensor(PyObject *tensor, View *view);
+PyObject *view_tensors_with(PyObject *module, PyObject *args);
+
 /* arguments.c */
 typedef struct {
-    PyObject *tensor, *dtype; /* owned, or NULL for an op without data */
+    PyObject *tensor; /* the first: owned, or NULL for an op without data */
+    View view;        /* its view, or zeros */
+    PyObject *dtype;  /* owned, if it has no view */
     int64_t nbytes, peer, tag;
 } Description;
 bool is_small_int(PyObject *number, int64_t *value);
 Outcome describe(const Hook *hook, PyObject *const *args, Py_ssize_t count, Description *found);
-Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, PyObject *tensor, Shape *shape);
+Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, const Description *found, Shape *shape);
 
 /* torch_calls.c */
 PyObject *call_post(PyObject *hook, PyObject *const *args, size_t nargsf, PyObject *keywords);

@@ -57,7 +57,7 @@ int read_shape(Writer *writer, PyObject *object, Shape *shape)
 }
 
 /* From (number, at, record, posted, shape). */
-int read_ticket(Writer *writer, PyObject *object, Ticket *ticket)
+APART int read_ticket(Writer *writer, PyObject *object, Ticket *ticket)
 {
     if (expect_tuple(object, 5, 2, sizeof(Record)) < 0)
         return -1;
@@ -66,7 +66,7 @@ int read_ticket(Writer *writer, PyObject *object, Ticket *ticket)
     return ticket->at < 0 ? -1 : read_shape(writer, PyTuple_GET_ITEM(object, 4), &ticket->shape);
 }
 
-PyObject *ticket_as_tuple(const Ticket *ticket)
+APART PyObject *ticket_as_tuple(const Ticket *ticket)
 {
     const Record *record = &ticket->record;
     return Py_BuildValue("Kny#KO", (unsigned long long)record->number, ticket->at, (const char *)record,
@@ -99,7 +99,7 @@ int file_latest(Writer *writer)
 }
 
 /* Takes the work's entry out of `posted`. NULL, with no exception, if it has none. */
-static PyObject *pop_posted(Writer *writer, PyObject *work)
+static APART PyObject *pop_posted(Writer *writer, PyObject *work)
 {
     PyObject *key = PyDict_GET_SIZE(writer->posted) ? PyLong_FromVoidPtr(work) : NULL;
     if (!key)

@@ -20,7 +20,7 @@ static void raise_again(PyObject *error)
 }
 
 /* torch has raised. Tells `helper`, and lets the exception go on. */
-static void report_error(Writer *writer, Hook *hook, const char *helper, const Ticket *ticket)
+static RARE void report_error(Writer *writer, Hook *hook, const char *helper, const Ticket *ticket)
 {
     if (writer != active_writer)
         return;
@@ -41,7 +41,7 @@ static void report_error(Writer *writer, Hook *hook, const char *helper, const T
 }
 
 /* Leaves the whole call to the Python stamp. An exception so far goes on only if it is the program's own. */
-static PyObject *in_python(Hook *hook, PyObject *const *args, size_t nargsf, PyObject *keywords)
+static RARE PyObject *in_python(Hook *hook, PyObject *const *args, size_t nargsf, PyObject *keywords)
 {
     if (active_writer && !PyErr_Occurred()) {
         Writer *writer = (Writer *)Py_NewRef(active_writer);
@@ -64,16 +64,13 @@ static bool is_plain_instance(Hook *hook, PyObject *object)
     return PyObject_TypeCheck(object, hook->owner) && Py_TYPE(object)->tp_dealloc == hook->owner->tp_dealloc;
 }
 
-static Outcome find_call_slot(Writer *writer, Hook *hook, Py_ssize_t *slot)
+static _Thread_local struct {
+    uint64_t generation;
+    Py_ssize_t slot;
+} known;
+
+static RARE Outcome learn_call_slot(Writer *writer, Hook *hook, Py_ssize_t *slot)
 {
-    static _Thread_local struct {
-        uint64_t generation;
-        Py_ssize_t slot;
-    } known;
-    if (writer == active_writer && known.generation == generation) {
-        *slot = known.slot;
-        return DONE;
-    }
     uint64_t asked_in = generation;
     PyObject *at = call_helper(hook, "call_slot", "()");
     if (!at)
@@ -89,6 +86,14 @@ static Outcome find_call_slot(Writer *writer, Hook *hook, Py_ssize_t *slot)
     return outcome;
 }
 
+static Outcome find_call_slot(Writer *writer, Hook *hook, Py_ssize_t *slot)
+{
+    if (writer != active_writer || known.generation != generation)
+        return learn_call_slot(writer, hook, slot);
+    *slot = known.slot;
+    return DONE;
+}
+
 static bool enter_call(Writer *writer, Hook *hook, PyObject *const *args, Py_ssize_t count, Py_ssize_t slot,
                        Ticket *ticket)
 {
@@ -96,8 +101,9 @@ static bool enter_call(Writer *writer, Hook *hook, PyObject *const *args, Py_ssi
     long site;
     bool entered = false;
     if (describe(hook, args, count, &found) == DONE && (site = find_site(0)) >= 0) {
-        ShapeKey key = {hook->method, args[0], found.dtype, slot, site, found.peer, found.tag, hook->flags};
-        if (find_shape(writer, hook, &key, found.tensor, &ticket->shape) == DONE) {
+        ShapeKey key = {hook->method, args[0], found.dtype, found.view.dtype, slot,
+                        site, found.peer, found.tag, hook->flags};
+        if (find_shape(writer, hook, &key, &found, &ticket->shape) == DONE) {
             entered = enter(writer, ticket, found.nbytes) == 0;
             if (!entered)
                 Py_DECREF(ticket->shape.object);
@@ -108,7 +114,7 @@ static bool enter_call(Writer *writer, Hook *hook, PyObject *const *args, Py_ssi
     return entered;
 }
 
-PyObject *call_post(PyObject *self, PyObject *const *args, size_t nargsf, PyObject *keywords)
+STRAIGHT PyObject *call_post(PyObject *self, PyObject *const *args, size_t nargsf, PyObject *keywords)
 {
     Hook *hook = (Hook *)self;
     Py_ssize_t count = PyVectorcall_NARGS(nargsf), slot;
@@ -138,7 +144,7 @@ PyObject *call_post(PyObject *self, PyObject *const *args, size_t nargsf, PyObje
     return work;
 }
 
-PyObject *call_wait(PyObject *self, PyObject *const *args, size_t nargsf, PyObject *keywords)
+STRAIGHT PyObject *call_wait(PyObject *self, PyObject *const *args, size_t nargsf, PyObject *keywords)
 {
     Hook *hook = (Hook *)self;
     if (!active_writer || PyVectorcall_NARGS(nargsf) != 1 || keywords || !is_plain_instance(hook, args[0]))

@@ -17,10 +17,10 @@ static int get_memory(PyObject *object, Py_ssize_t words, Py_buffer *memory)
 
 static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    PyObject *memory, *next_record, *posted, *feeds, *status, *end_quarter;
+    PyObject *memory, *posted, *feeds, *status, *end_quarter;
     int history_at, history;
-    if (!PyArg_ParseTuple(args, "OiiOO!O!O!O", &memory, &history_at, &history, &next_record, &PyDict_Type,
-                          &posted, &PyDict_Type, &feeds, &PyDict_Type, &status, &end_quarter))
+    if (!PyArg_ParseTuple(args, "OiiO!O!O!O", &memory, &history_at, &history, &PyDict_Type, &posted,
+                          &PyDict_Type, &feeds, &PyDict_Type, &status, &end_quarter))
         return NULL;
     if (history_at <= HEAD || history < 4)
         return PyErr_Format(PyExc_ValueError, "no history of %d records at %d", history, history_at);
@@ -33,7 +33,6 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     }
     self->history_at = history_at;
     self->history = history;
-    self->next_record = Py_NewRef(next_record);
     self->posted = Py_NewRef(posted);
     self->feeds = Py_NewRef(feeds);
     self->status = Py_NewRef(status);
@@ -60,7 +59,6 @@ static void writer_dealloc(Writer *self)
 {
     drop_shapes(self);
     Py_XDECREF(self->latest.shape.object);
-    Py_XDECREF(self->next_record);
     Py_XDECREF(self->posted);
     Py_XDECREF(self->feeds);
     Py_XDECREF(self->status);
@@ -94,11 +92,17 @@ static PyObject *writer_file_latest(Writer *self, PyObject *Py_UNUSED(nothing))
     return file_latest(self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *writer_next_record(Writer *self, PyObject *Py_UNUSED(nothing))
+{
+    return PyLong_FromUnsignedLongLong(++self->last_record);
+}
+
 /* _stamp.pyi says what each does. */
 static PyMethodDef writer_methods[] = {
     {"forget", (PyCFunction)writer_forget, METH_NOARGS, NULL},
     {"detach", (PyCFunction)writer_detach, METH_O, NULL},
     {"file_latest", (PyCFunction)writer_file_latest, METH_NOARGS, NULL},
+    {"next_record", (PyCFunction)writer_next_record, METH_NOARGS, NULL},
     {0},
 };
 
