@@ -19,7 +19,7 @@ export PYTHONPATH=$copy WEDGEWATCH_STAMP=c
 build() {
     local include
     include=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
-    gcc -shared -fPIC -g -fvisibility=hidden -Wall -Wextra -Werror "$@" -I"$include" \
+    gcc -shared -fPIC -g -fvisibility=hidden -Wall -Wextra -Werror "$@" -isystem "$include" \
         wedgewatch/recorder/c/all.c -o wedgewatch/recorder/_stamp.so
 }
 

@@ -31,4 +31,5 @@ def compare_stamps(seed, steps, env=os.environ):
 if __name__ == "__main__":
     looks = sum(len(compare_stamps(seed, 400)) for seed in range(3))
     print(f"Python {sys.version.split()[0]}: both stamps wrote the same ring at {looks} looks")
+    print(*run("c", "stamp_sites.py"))
     print(*run("c", "stamp_hazards.py", *sys.argv[1:]))

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import random
 import signal
 import sys
 import tempfile
@@ -170,12 +171,28 @@ def the_extension_refuses_what_lies_outside_the_ring(folder):
         (extension.c.end, lane, slot, ()),
     ]
     attempts += [(extension.c.begin, None, slot, shape, 0), (lane.writer.detach, bytearray(8))]
+    attempts += [
+        (lane.writer.kinds_of_op, *span) for span in [(-11, 0), (9, 0), (0, len(lane.ring.words) + 1)]
+    ]
     for function, *arguments in attempts:
         try:
             function(*arguments)
         except (AttributeError, IndexError, OverflowError, TypeError, ValueError):
             continue
         raise AssertionError(arguments)
+
+
+def the_kinds_of_op_in_the_history_are_all_found(folder):
+    words, picks = state.open_tables().ring.words, random.Random(0)
+    start, end = layout.HISTORY_AT, len(words)
+    for pool in (1, 3, 1000):
+        choices = [0, *(picks.getrandbits(64) for _ in range(pool))]
+        kinds = {
+            at + layout.KIND_OF_OP: picks.choice(choices) for at in range(start, end, layout.RECORD_WORDS)
+        }
+        for at, kind in kinds.items():
+            words[at] = kind
+        assert state.tables._kinds_of_op(start, end) == set(kinds.values())
 
 
 def ops_leak_no_reference_and_no_memory(folder):

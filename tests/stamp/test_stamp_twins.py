@@ -42,10 +42,16 @@ def test_a_stamp_survives_fork_uninstall_signals_threads_and_odd_arguments_and_l
     assert summary.startswith(f"{stamp} stamp")
 
 
+@needs_c
+def test_both_stamps_name_the_same_site_from_every_kind_of_frame():
+    assert stamp_exercise.run("c", "stamp_sites.py", env=environment()) == ["both stamps name the same sites"]
+
+
 WHICH = """
-import sys, tempfile
+import sys, tempfile, types
+builds = {"absent": None, "old": types.SimpleNamespace(LAYOUT_VERSION=1)}
 if sys.argv[1:]:
-    sys.modules["wedgewatch.recorder._stamp"] = None
+    sys.modules["wedgewatch.recorder._stamp"] = builds[sys.argv[1]]
 from wedgewatch.recorder import calls, lifecycle, settings, state
 with tempfile.TemporaryDirectory() as folder:
     lifecycle.start(settings.Settings.resolve(run_dir=folder), True)
@@ -54,13 +60,14 @@ with tempfile.TemporaryDirectory() as folder:
 """
 
 
-def test_the_variable_chooses_the_stamp_and_a_missing_extension_costs_nothing():
+def test_the_variable_chooses_the_stamp_and_a_missing_or_old_extension_costs_nothing():
     default = "c" if BUILT else "python"
     for arguments, stamp, complaint in [
         ([""], default, ""),
         ([" Python"], "python", ""),
         (["rust"], default, "must be c or python"),
         (["", "absent"], "python", ""),
+        (["", "old"], "python", ""),
         (["c", "absent"], "python", "isn't built"),
     ]:
         result = python(WHICH, *arguments)

@@ -35,6 +35,8 @@ class Writer:
         """Moves the latest op's ticket, which it keeps to itself, into `posted`."""
     def next_record(self) -> int:
         """Takes the next record's number, for the Python stamp."""
+    def kinds_of_op(self, start: int, end: int, /) -> set[int]:
+        """The twin of `Tables._kinds_of_op`."""
 
 class Hook: ...
 
@@ -59,8 +61,6 @@ def hook_wait(
 ) -> _F: ...
 def hook_progress(in_python: _F, /) -> _F: ...
 def hook_set_pending(in_python: _F, /) -> _F: ...
-def view_tensors_with(tensor_type: type, exchange_api: object, /) -> bool:
-    """Reads tensors of exactly that type through DLPack. False unless it knows that capsule."""
 
 # The twins of functions in stamp.py and names.py.
 def begin(lane: Lane, slot: Slot, shape: Shape, nbytes: int, /) -> Ticket: ...

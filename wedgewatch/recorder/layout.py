@@ -48,6 +48,7 @@ HEADER_WORDS = 32
 RECORD = struct.Struct("<QHHHBBIiiIQQQ")
 # Its Adler-32 and three times follow it. A time before `posted` is left from an earlier record.
 CHECK, WAITED, ENDED, FAILED = 7, 8, 9, 10
+KIND_OF_OP = 1  # the word with op name, site and dtype
 RECORD_WORDS = 11
 NO_PEER = -1
 DIGEST_FACTOR = 1_000_003

@@ -177,8 +177,14 @@ class Tables:
         if progress:
             activity = {0} if progress != earlier_progress else set()
         else:
-            activity = set(ring.words[start + 1 : end : width].tolist())  # the word with op, site and dtype
+            activity = self._kinds_of_op(start, end)
         self._last_quarter = (progress, activity)
         if not earlier_activity <= activity:
             live, size = 8 * layout.HISTORY_AT, 8 * width * ring.history
             ring.bytes.move(live + size, live, size)
+
+    def _kinds_of_op(self, start: int, end: int) -> set[int]:
+        """Of the records in these words of the history."""
+        if self.ring.writer is not None:
+            return self.ring.writer.kinds_of_op(start, end)
+        return set(self.ring.words[start + layout.KIND_OF_OP : end : layout.RECORD_WORDS].tolist())

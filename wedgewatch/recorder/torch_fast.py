@@ -23,11 +23,6 @@ def wait(in_python: Function, original: Function, owner: type) -> Function:
     return extension.c.hook_wait(in_python, original, owner, sys.modules[__name__], torch_calls.c10d_globals)
 
 
-def view_tensors(tensor_type: type) -> None:
-    if extension.IN_USE:
-        extension.c.view_tensors_with(tensor_type, getattr(tensor_type, "__dlpack_c_exchange_api__", None))
-
-
 # The C code calls the rest by name. None makes it leave the call to the Python stamp.
 
 

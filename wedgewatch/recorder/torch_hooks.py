@@ -39,7 +39,6 @@ def _hook(module: Any) -> None:
     if decorators := sys.modules.get("typing_extensions"):
         names.treat_as_library(str(decorators.__file__))
     state.tracing = torch.compiler.is_dynamo_compiling
-    torch_fast.view_tensors(torch.Tensor)
     bindings = torch._C._distributed_c10d
     works = [kind for kind in bindings.Work.__subclasses__() if kind.__module__ == bindings.__name__]
     hook_classes((bindings.ProcessGroup, bindings.Backend), (bindings.Work, *works), vars(module))

@@ -4,7 +4,6 @@
 #include "module.c"
 #include "records.c"
 #include "sites.c"
-#include "tensors.c"
 #include "tickets.c"
 #include "torch_calls.c"
 #include "writer.c"

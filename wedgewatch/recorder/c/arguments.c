@@ -2,6 +2,7 @@
 #include "stamp.h"
 
 enum { MAX_NESTING = 2 };
+#define MAX_BYTES ((int64_t)1 << 60)
 
 bool is_small_int(PyObject *number, int64_t *value)
 {
@@ -12,7 +13,7 @@ bool is_small_int(PyObject *number, int64_t *value)
     return !overflow && -MAX_BYTES < *value && *value < MAX_BYTES;
 }
 
-static APART Outcome read_attribute(PyObject *object, PyObject *name, int64_t *value)
+static Outcome read_attribute(PyObject *object, PyObject *name, int64_t *value)
 {
     PyObject *number = PyObject_GetAttr(object, name);
     if (!number)
@@ -22,21 +23,17 @@ static APART Outcome read_attribute(PyObject *object, PyObject *name, int64_t *v
     return small ? DONE : DECLINED;
 }
 
+/* A tensor subclass runs code of its own for `nbytes`, and that may change the list that holds it. */
 static Outcome add_tensor(PyObject *tensor, Description *found)
 {
-    View view = {0};
-    Py_INCREF(tensor); /* a subclass runs code of its own for `nbytes`, which may take it out of its list */
-    Outcome outcome = view_tensor(tensor, &view) ? DONE : read_attribute(tensor, names.nbytes, &view.nbytes);
-    if (found->tensor) {
-        Py_DECREF(tensor);
-    } else {
-        found->tensor = tensor;
-        found->view = view;
-    }
+    if (!found->tensor)
+        found->tensor = Py_NewRef(tensor);
+    int64_t nbytes;
+    Outcome outcome = read_attribute(tensor, names.nbytes, &nbytes);
     if (outcome != DONE)
         return outcome;
-    found->nbytes += view.nbytes;
-    return view.nbytes >= 0 && found->nbytes < MAX_BYTES ? DONE : DECLINED;
+    found->nbytes += nbytes;
+    return nbytes >= 0 && found->nbytes < MAX_BYTES ? DONE : DECLINED;
 }
 
 static bool is_sequence(PyObject *object)
@@ -80,7 +77,7 @@ Outcome describe(const Hook *hook, PyObject *const *args, Py_ssize_t count, Desc
     if (!hook->tensors_at)
         return DONE;
     Outcome outcome = measure(args[hook->tensors_at], found);
-    if (outcome != DONE || found->view.dtype)
+    if (outcome != DONE)
         return outcome;
     found->dtype = PyObject_GetAttr(found->tensor, names.dtype);
     return found->dtype ? DONE : FAILED;
@@ -125,7 +122,7 @@ static bool same_key(const ShapeKey *a, const ShapeKey *b)
 static Outcome look_up(Writer *writer, const Hook *hook, const ShapeKey *key, PyObject *tensor, Shape *shape)
 {
     uint64_t hash = (uintptr_t)key->method + 3 * (uintptr_t)key->group + 5 * (uintptr_t)key->dtype +
-                    31 * key->dlpack_dtype + key->call_slot + (key->site << 8) + 1009 * (uint64_t)key->peer +
+                    key->call_slot + (key->site << 8) + 1009 * (uint64_t)key->peer +
                     7919 * (uint64_t)key->tag + key->flags;
     CachedShape *entry = &writer->shapes[scatter(hash, SHAPES_CACHED)];
     if (!same_key(&entry->key, key))
@@ -135,27 +132,19 @@ static Outcome look_up(Writer *writer, const Hook *hook, const ShapeKey *key, Py
     return DONE;
 }
 
-/* For a backend that only enqueues the ops on device tensors, which have a shape of their own. */
-static APART Outcome look_up_by_device(Writer *writer, const Hook *hook, ShapeKey *key, const Description *found,
-                                       Shape *shape)
+Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, PyObject *tensor, Shape *shape)
 {
-    PyObject *is_cuda =
-        found->view.dtype ? PyBool_FromLong(found->view.is_cuda) : PyObject_GetAttr(found->tensor, names.is_cuda);
+    Outcome outcome = look_up(writer, hook, key, tensor, shape);
+    if (outcome != DONE || !shape->on_device || !tensor)
+        return outcome;
+    PyObject *is_cuda = PyObject_GetAttr(tensor, names.is_cuda);
     if (is_cuda == Py_False) {
         Py_DECREF(is_cuda);
         return DONE;
     }
-    Outcome outcome = !is_cuda ? FAILED : is_cuda == Py_True ? DONE : DECLINED;
+    outcome = !is_cuda ? FAILED : is_cuda == Py_True ? DONE : DECLINED;
     Py_XDECREF(is_cuda);
     Py_CLEAR(shape->object);
     key->flags |= DEVICE;
-    return outcome == DONE ? look_up(writer, hook, key, found->tensor, shape) : outcome;
-}
-
-Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, const Description *found, Shape *shape)
-{
-    Outcome outcome = look_up(writer, hook, key, found->tensor, shape);
-    if (outcome != DONE || !shape->on_device || !found->tensor)
-        return outcome;
-    return look_up_by_device(writer, hook, key, found, shape);
+    return outcome == DONE ? look_up(writer, hook, key, tensor, shape) : outcome;
 }

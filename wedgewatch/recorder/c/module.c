@@ -62,7 +62,6 @@ static PyMethodDef functions[] = {
     {"end", (PyCFunction)(void (*)(void))end_block, METH_FASTCALL, NULL},
     {"caller_site", caller_site, METH_O, NULL},
     {"name_sites_with", name_sites_with, METH_O, NULL},
-    {"view_tensors_with", view_tensors_with, METH_VARARGS, NULL},
     {0},
 };
 

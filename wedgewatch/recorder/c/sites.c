@@ -1,25 +1,7 @@
 /* Finds the program's own frame. names.py says what each place is called, and this remembers the answers. */
 #include "stamp.h"
 
-/* Since Python 3.11 the public API makes an object for each frame that it shows, which would be a quarter of a
- * stamp. So the versions that we have checked are read directly. Any other gets by with the public API. */
-#define Py_BUILD_CORE
-#if PY_MINOR_VERSION >= 14 && PY_MINOR_VERSION <= 15 && __has_include("internal/pycore_interpframe.h")
-#include "internal/pycore_interpframe.h"
-#define READS_FRAMES
-#elif PY_MINOR_VERSION >= 11 && PY_MINOR_VERSION <= 13 && __has_include("internal/pycore_frame.h")
-#include "internal/pycore_frame.h"
-#define READS_FRAMES
-#endif
-#undef Py_BUILD_CORE
-
-#if PY_MINOR_VERSION >= 13
-#define INNERMOST(thread) ((thread)->current_frame)
-#define CODE_OF(frame) _PyFrame_GetCode(frame)
-#else
-#define INNERMOST(thread) ((thread)->cframe->current_frame)
-#define CODE_OF(frame) ((frame)->f_code)
-#endif
+#include "frames.h"
 
 enum { UNKNOWN_SITE = 0, FAILURE = -1, IN_LIBRARY = -2, NOT_CACHED = -3, PLACES_CACHED = 4096 };
 
@@ -37,25 +19,22 @@ static Place *place_for(PyCodeObject *code, int instruction)
     return &places[scatter((uintptr_t)code + instruction, PLACES_CACHED)];
 }
 
+#if READS_FRAMES
 /* It runs no Python code and allocates nothing, so the frames stay as they are. */
 static long cached_site(long skipped)
 {
-#ifdef READS_FRAMES
-    for (_PyInterpreterFrame *frame = INNERMOST(PyThreadState_Get()); frame; frame = frame->previous) {
-        if (_PyFrame_IsIncomplete(frame) || skipped-- > 0)
+    for (RawFrame *frame = innermost_frame(); frame; frame = outer_frame(frame)) {
+        if (skipped-- > 0)
             continue;
-        int instruction = _PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT);
-        const Place *place = place_for(CODE_OF(frame), instruction);
-        if (place->code != CODE_OF(frame) || place->instruction != instruction)
+        const Place *place = place_for(code_of(frame), instruction_of(frame));
+        if (place->code != code_of(frame) || place->instruction != instruction_of(frame))
             break;
         if (place->site != IN_LIBRARY)
             return place->site;
     }
-#else
-    (void)skipped;
-#endif
     return NOT_CACHED;
 }
+#endif
 
 static long ask_python(PyFrameObject *frame)
 {
@@ -93,7 +72,7 @@ static long site_in(PyFrameObject *frame)
     return site;
 }
 
-static RARE long learn_site(long skipped)
+static APART long site_from_frame_objects(long skipped)
 {
     PyFrameObject *frame = (PyFrameObject *)Py_XNewRef(PyEval_GetFrame());
     while (frame) {
@@ -110,8 +89,13 @@ static RARE long learn_site(long skipped)
 /* The first site outside library code, or -1 with an exception. */
 long find_site(long skipped)
 {
+#if READS_FRAMES
     long site = cached_site(skipped);
-    return site == NOT_CACHED ? learn_site(skipped) : site;
+    if (site != NOT_CACHED)
+        return site;
+    check_frame_layout();
+#endif
+    return site_from_frame_objects(skipped);
 }
 
 PyObject *caller_site(PyObject *Py_UNUSED(module), PyObject *depth)

@@ -29,13 +29,12 @@
 
 /* From layout.py. Where each table starts is passed in. */
 enum { LAYOUT_VERSION = 1, HEAD = 4 };
-enum { WAITED = 8, ENDED = 9, RECORD_WORDS = 11 };
+enum { KIND_OF_OP = 1, WAITED = 8, ENDED = 9, RECORD_WORDS = 11 };
 enum { SINCE = 8, WAIT_DETAIL = 9 };
 enum { ENTERED = 4, FINISHED = 5, DIGEST = 6, CHANNEL_WORDS = 8 };
 enum { FEED_FLAGS = 1, PENDING, PENDING_SINCE, PENDING_CHANGED, ZERO_AT, PROGRESS, PROGRESS_AT, FEED_WORDS };
 enum { REPORTS_PENDING = 1, FRONT_END = 2, DEVICE = 0x20, NO_PEER = -1, DIGEST_FACTOR = 1000003 };
 enum { MIDDLE_BYTES = 20, SHAPES_CACHED = 1024 };
-#define MAX_BYTES ((int64_t)1 << 60)
 
 typedef struct {
     uint64_t number;
@@ -61,10 +60,10 @@ typedef struct {
     Shape shape;
 } Ticket;
 
-/* What selects a shape. It has one of the two dtypes, and the pointers are only compared. */
+/* What selects a shape. The pointers are only compared. It has no padding. */
 typedef struct {
     PyObject *method, *group, *dtype;
-    int64_t dlpack_dtype, call_slot, site, peer, tag, flags;
+    int64_t call_slot, site, peer, tag, flags;
 } ShapeKey;
 
 /* It owns the key's method and dtype. `Tables.retire` empties the cache when a group goes. */
@@ -146,25 +145,14 @@ RARE PyObject *call_helper(const Hook *hook, const char *name, const char *forma
 PyObject *hook_progress(PyObject *module, PyObject *in_python);
 PyObject *hook_set_pending(PyObject *module, PyObject *in_python);
 
-/* tensors.c */
-typedef struct {
-    int64_t nbytes;
-    uint32_t dtype; /* never zero */
-    bool is_cuda;
-} View;
-bool view_tensor(PyObject *tensor, View *view);
-PyObject *view_tensors_with(PyObject *module, PyObject *args);
-
 /* arguments.c */
 typedef struct {
-    PyObject *tensor; /* the first: owned, or NULL for an op without data */
-    View view;        /* its view, or zeros */
-    PyObject *dtype;  /* owned, if it has no view */
+    PyObject *tensor, *dtype; /* owned, or NULL for an op without data */
     int64_t nbytes, peer, tag;
 } Description;
 bool is_small_int(PyObject *number, int64_t *value);
 Outcome describe(const Hook *hook, PyObject *const *args, Py_ssize_t count, Description *found);
-Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, const Description *found, Shape *shape);
+Outcome find_shape(Writer *writer, const Hook *hook, ShapeKey *key, PyObject *tensor, Shape *shape);
 
 /* torch_calls.c */
 PyObject *call_post(PyObject *hook, PyObject *const *args, size_t nargsf, PyObject *keywords);

@@ -101,9 +101,8 @@ static bool enter_call(Writer *writer, Hook *hook, PyObject *const *args, Py_ssi
     long site;
     bool entered = false;
     if (describe(hook, args, count, &found) == DONE && (site = find_site(0)) >= 0) {
-        ShapeKey key = {hook->method, args[0], found.dtype, found.view.dtype, slot,
-                        site, found.peer, found.tag, hook->flags};
-        if (find_shape(writer, hook, &key, &found, &ticket->shape) == DONE) {
+        ShapeKey key = {hook->method, args[0], found.dtype, slot, site, found.peer, found.tag, hook->flags};
+        if (find_shape(writer, hook, &key, found.tensor, &ticket->shape) == DONE) {
             entered = enter(writer, ticket, found.nbytes) == 0;
             if (!entered)
                 Py_DECREF(ticket->shape.object);

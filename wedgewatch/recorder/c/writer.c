@@ -97,12 +97,36 @@ static PyObject *writer_next_record(Writer *self, PyObject *Py_UNUSED(nothing))
     return PyLong_FromUnsignedLongLong(++self->last_record);
 }
 
+static PyObject *writer_kinds_of_op(Writer *self, PyObject *args)
+{
+    Py_ssize_t start, end;
+    if (!PyArg_ParseTuple(args, "nn", &start, &end))
+        return NULL;
+    if (start < 0 || start > end || end > self->memory.len / 8)
+        return PyErr_Format(PyExc_IndexError, "outside the ring");
+    uint64_t added[256] = {0}; /* spares most words an object */
+    PyObject *kinds = PySet_New(NULL);
+    for (Py_ssize_t at = start + KIND_OF_OP; kinds && at < end; at += RECORD_WORDS) {
+        uint64_t word = ((uint64_t *)self->memory.buf)[at];
+        uint64_t *seen = &added[scatter(word, Py_ARRAY_LENGTH(added))];
+        if (word && word == *seen)
+            continue;
+        *seen = word;
+        PyObject *kind = PyLong_FromUnsignedLongLong(word);
+        if (!kind || PySet_Add(kinds, kind) < 0)
+            Py_CLEAR(kinds);
+        Py_XDECREF(kind);
+    }
+    return kinds;
+}
+
 /* _stamp.pyi says what each does. */
 static PyMethodDef writer_methods[] = {
     {"forget", (PyCFunction)writer_forget, METH_NOARGS, NULL},
     {"detach", (PyCFunction)writer_detach, METH_O, NULL},
     {"file_latest", (PyCFunction)writer_file_latest, METH_NOARGS, NULL},
     {"next_record", (PyCFunction)writer_next_record, METH_NOARGS, NULL},
+    {"kinds_of_op", (PyCFunction)writer_kinds_of_op, METH_VARARGS, NULL},
     {0},
 };
 
