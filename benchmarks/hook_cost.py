@@ -1,7 +1,7 @@
 """What the hooks add to an op, as a ratio of what torch's flight recorder adds to an all_reduce, in one run.
 
 Four processes take turns on one core: one bare, one with the flight recorder, and one for each stamp, with no
-flight recorder. Each runs small ops from a stack 30 frames deep, and measures the CPU time of all its
+flight recorder. Each runs small ops from a stack of a given depth, and measures the CPU time of all its
 threads. Two like processes differ by about as much as the C stamp costs, so each turn of a stamp is compared
 with a turn of the same process with the hooks taken off. A figure is the median of the differences.
 """
@@ -16,7 +16,6 @@ import tempfile
 import time
 from pathlib import Path
 
-DEPTH = 30
 OPS_PER_TURN = 1024  # the chores come once in so many ops, and the median must not hide them
 VARIANTS = ("bare", "flight recorder", "python", "c")
 CASES = (
@@ -94,7 +93,7 @@ def hooks_taken_off():
     wedgewatch._calls = calls
 
 
-def worker(variant: str, folder: str) -> None:
+def worker(variant: str, folder: str, stack: int) -> None:
     from unittest import mock
 
     import torch
@@ -124,21 +123,21 @@ def worker(variant: str, folder: str) -> None:
 
     for line in sys.stdin:
         with hooks_taken_off():
-            without = turn(functions[line.strip()], DEPTH - 3)
-        print(without, turn(functions[line.strip()], DEPTH - 3), flush=True)
+            without = turn(functions[line.strip()], stack - 3)
+        print(without, turn(functions[line.strip()], stack - 3), flush=True)
     if variant in ("python", "c"):
         assert state.tables.ring.status["stamp"] == variant and not state.off, state.off
     wedgewatch.uninstall()
     dist.destroy_process_group()
 
 
-def start(variant: str, folder: str) -> subprocess.Popen:
+def start(variant: str, folder: str, depth: int) -> subprocess.Popen:
     variables = {
         "TORCH_FR_BUFFER_SIZE": "2000" if variant == "flight recorder" else "0",
         "WEDGEWATCH_STAMP": "c" if variant == "c" else "python",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    command = [sys.executable, __file__, "--worker", variant, folder]
+    command = [sys.executable, __file__, "--worker", variant, folder, f"--depth={depth}"]
     return subprocess.Popen(
         command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
@@ -150,9 +149,9 @@ def ask(process: subprocess.Popen, case: str) -> list[float]:
     return [float(figure) for figure in process.stdout.readline().split()]
 
 
-def measure(variants: list[str], chosen: list[str], turns: int, times: dict) -> None:
+def measure(variants: list[str], chosen: list[str], turns: int, depth: int, times: dict) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        workers = {variant: start(variant, f"{folder}/{variant}") for variant in variants}
+        workers = {variant: start(variant, f"{folder}/{variant}", depth) for variant in variants}
         for process in workers.values():
             ask(process, "all_reduce")
             # On one core, gloo's threads take turns with the caller the same way in every process.
@@ -167,7 +166,7 @@ def measure(variants: list[str], chosen: list[str], turns: int, times: dict) -> 
             assert process.returncode == 0
 
 
-def main(chosen: list[str], turns: int, rounds: int) -> None:
+def main(chosen: list[str], turns: int, rounds: int, depth: int) -> None:
     from wedgewatch.recorder import extension
 
     variants = [variant for variant in VARIANTS if variant != "c" or extension.IN_USE]
@@ -175,7 +174,7 @@ def main(chosen: list[str], turns: int, rounds: int) -> None:
         print("The stamp in C isn't built or is switched off, so it is left out.")
     times: dict[tuple[str, str], list[list[float]]] = {}
     for _ in range(rounds):
-        measure(variants, chosen, turns, times)
+        measure(variants, chosen, turns, depth, times)
 
     def added(case: str, variant: str, part: slice = slice(None)) -> float:
         own = times[case, variant][part]
@@ -202,12 +201,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=25, help="for each case in each round")
     parser.add_argument("--rounds", type=int, default=3, help="each starts new processes")
+    parser.add_argument("--depth", type=int, default=30, help="of the stack, which the flight recorder walks")
     parser.add_argument("--case", action="append", choices=CASES, help="beside all_reduce; by default all")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
-        worker(*arguments.worker)
+        worker(*arguments.worker, arguments.depth)
     else:
-        main(
-            list(dict.fromkeys(["all_reduce", *(arguments.case or CASES)])), arguments.turns, arguments.rounds
-        )
+        chosen = list(dict.fromkeys(["all_reduce", *(arguments.case or CASES)]))
+        main(chosen, arguments.turns, arguments.rounds, arguments.depth)
