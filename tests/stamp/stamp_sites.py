@@ -4,7 +4,9 @@ import _thread
 import gc
 import queue
 import sys
+import sysconfig
 import types
+from pathlib import Path
 
 from wedgewatch.recorder import extension, names
 
@@ -93,7 +95,9 @@ def makes_a_frame_object(caller_site):
 
 if __name__ == "__main__":
     check(100)
-    if (3, 11) <= sys.version_info[:2] <= (3, 15):
+    if (3, 11) <= sys.version_info[:2] <= (3, 15) and Path(
+        sysconfig.get_path("include"), "internal"
+    ).exists():
         assert makes_a_frame_object(library.in_python) and not makes_a_frame_object(library.in_c)
     sys.settrace(tracer)
     check(3)
