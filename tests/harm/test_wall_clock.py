@@ -1,5 +1,6 @@
 """The machine's clock is not ours to set, so wall_clock.c moves the clock of the job's processes alone."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -39,7 +40,8 @@ def test_jumps_of_the_wall_clock_raise_no_alarm_and_hide_none(launch, movable_cl
     job.stays_quiet(2.5)
     ahead.unlink()
     job.stays_quiet(2.5)
-    assert "(stuck, " in stall(job)  # a heartbeat that had ceased would read as a held GIL
+    # A heartbeat that had ceased would read as a held GIL. The stalled rank polls, so it may be seen running.
+    assert re.search(r"\((stuck|busy), ", stall(job))
     resume(job)
     assert len(alarms(job)) == 1 and blames_rank_1(job.specimens()[0])
     ends_well(job)
