@@ -90,9 +90,8 @@ class Rank:
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         splice_records()
         if number == 2:
-            self.model[2].bias.data.view(torch.int32).bitwise_xor_(
-                1 << 12
-            )  # the last bit would be rounded away
+            # Not the last bit, which would be rounded away.
+            self.model[2].bias.data.view(torch.int32).bitwise_xor_(1 << 12)
             time.sleep(1.5 * STALL_AFTER)
 
 

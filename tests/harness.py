@@ -20,9 +20,8 @@ from wedgewatch.collectors.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 WEDGEWATCH = [sys.executable, "-m", "wedgewatch"]
-DEADLINE = float(
-    os.environ.get("TEST_DEADLINE", 90)
-)  # generous, for a busy machine; no test asserts on speed
+# Generous, for a busy machine; no test asserts on speed.
+DEADLINE = float(os.environ.get("TEST_DEADLINE", 90))
 
 needs_recent_gloo = pytest.mark.skipif(
     tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) < (2, 10),
