@@ -5,16 +5,24 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, Job
+from fork_server import ForkServer
+from harness import ROOT, Job, environment
+
+
+@pytest.fixture(scope="session")
+def forks():
+    server = ForkServer(environment())
+    yield server
+    server.end()
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, forks):
     """Starts a `harness.Job`, and ends it after the test."""
     jobs, numbers = [], itertools.count()
 
     def start(program, ranks=2, **options):
-        jobs.append(Job(tmp_path / f"job{next(numbers)}", program, ranks, **options))
+        jobs.append(Job(tmp_path / f"job{next(numbers)}", program, ranks, forks=forks, **options))
         return jobs[-1]
 
     yield start

@@ -11,12 +11,14 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import wedgewatch
 from wedgewatch.analyzers.analyze import analyze
 from wedgewatch.collectors import specimen
 from wedgewatch.collectors.run_folder import RunFolder
+from wedgewatch.recorder import layout
 
 ROOT = Path(__file__).parents[1]
 WEDGEWATCH = [sys.executable, "-m", "wedgewatch"]
@@ -69,11 +71,21 @@ class Job:
 
     With `ranks`, the program is the body of each rank, and has the names that rank_runner.py gives it.
     With `ranks=0` it is an ordinary script. `launcher` goes before its command, and keywords become
-    WEDGEWATCH_* variables.
+    WEDGEWATCH_* variables. An ordinary job starts from `forks`, a `ForkServer`, where one is given.
     """
 
     def __init__(
-        self, folder, program, ranks=2, *, install=True, join=True, launcher=(), env=None, **settings
+        self,
+        folder,
+        program,
+        ranks=2,
+        *,
+        install=True,
+        join=True,
+        launcher=(),
+        env=None,
+        forks=None,
+        **settings,
     ):
         self.folder = folder
         self.run_dir, self.specimen_dir = folder / "run", folder / "specimens"
@@ -87,6 +99,10 @@ class Job:
         )
         self.env |= env or {}
         script = [ROOT / "tests/rank_runner.py", folder] if ranks else [self.program]
+        # A fork is too late for what is read at exec, on torch's import, or from /proc/PID/environ.
+        if forks and ranks and install and not (launcher or env or "action" in settings):
+            self.process = psutil.Process(forks.start(script, self.env, folder, folder / "log"))
+            return
         with open(folder / "log", "ab") as log:
             self.process = subprocess.Popen(
                 [*map(str, launcher), sys.executable, *map(str, script)],
@@ -165,16 +181,15 @@ class Job:
         assert "Traceback" not in self.log, self.log
 
     def wait(self):
-        def ended():
-            return os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-
-        result = self.poll(ended, "the job's end")
-        return result.si_status if result.si_code == os.CLD_EXITED else -result.si_status
+        self.poll(lambda: layout.stat_fields(self.process.pid)[layout.STAT_STATE] == b"Z", "the job's end")
+        return os.waitstatus_to_exitcode(int(layout.stat_fields(self.process.pid)[layout.STAT_EXIT_STATUS]))
 
     def signal_all(self, number):
         os.killpg(self.process.pid, number)
 
     def end(self):
-        # The leader is reaped only here, so the group's id is still ours.
+        # Nothing has reaped the leader, so the group's id is still ours.
         self.signal_all(signal.SIGKILL)
-        self.process.wait()
+        self.wait()
+        if isinstance(self.process, subprocess.Popen):
+            self.process.wait()
