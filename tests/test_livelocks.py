@@ -1,7 +1,10 @@
 """Ranks that keep finishing ops and produce nothing."""
 
 import pytest
+from constructed import Builder
 from harness import mentions, process
+
+from wedgewatch.analyzers.analyze import analyze
 
 
 @pytest.mark.parametrize("history", [4096, 64])
@@ -67,6 +70,19 @@ def test_the_boundary_in_a_long_pipeline_where_a_batch_ran_on_half_the_stages(la
     ).alarm()
     assert verdict.verdict == "deadlock"
     assert mentions(verdict.evidence, "The counts part at rank 3", "to rank 4")
+
+
+@pytest.mark.parametrize("longest", range(5))
+def test_the_boundary_is_the_same_whichever_stage_has_waited_longest(longest):
+    """Constructed. Stage 2 drops the fourth batch, and the last stage would answer only after it."""
+    job = Builder(5)
+    for batch in range(4):
+        for stage in range(4 if batch < 3 else 2):
+            job.transfer(stage, "send", stage + 1)
+            job.transfer(stage + 1, "recv", stage)
+    for stage in sorted(job.ranks, key=lambda stage: stage != longest):
+        job.transfer(stage, "recv", (stage - 1) % 5, blocks=True)
+    assert mentions(analyze(job.finish()).evidence, "The counts part at rank 2", "#4", "to rank 3")
 
 
 def test_a_heartbeat_thread_that_turns_does_not_hide_a_stuck_rank(launch):

@@ -15,6 +15,7 @@ MOST_LINES = 8
 @dataclass
 class Boundary:
     stage: Member
+    ahead_by: int  # messages that it has taken beyond the awaited one
     text: str
 
 
@@ -69,6 +70,7 @@ def boundary(job: Job, starved: Blocked) -> Boundary | None:
         if op.seq <= channel.finished <= op.seq + IN_FLIGHT:
             return Boundary(
                 stage,
+                channel.finished - op.seq,
                 f"The counts part at {who([stage])}:"
                 f" it has taken {count(channel.finished, 'message')} from rank"
                 f" {channel.peer}, and #{op.seq} has not gone on to {who([downstream])}.",
@@ -85,4 +87,15 @@ def _distance(channel: Channel, starved: Blocked) -> tuple[bool, bool, int]:
 
 def first_boundary(job: Job, waits: list[Blocked]) -> Boundary | None:
     receives = sorted((b for b in waits if b.op.kind == "recv"), key=lambda blocked: -blocked.lasted)
+    found = _first_of(job, receives)
+    # A stage that is itself starved, by one whose counts fit better, only passes the lack on.
+    while found:
+        upstream = _first_of(job, [blocked for blocked in receives if blocked.member is found.stage])
+        if upstream is None or upstream.ahead_by >= found.ahead_by:
+            break
+        found = upstream
+    return found
+
+
+def _first_of(job: Job, receives: list[Blocked]) -> Boundary | None:
     return next(filter(None, (boundary(job, blocked) for blocked in receives[:MOST_LINES])), None)
