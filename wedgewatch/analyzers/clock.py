@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from wedgewatch.analyzers.job import Job, thresholds_of
-from wedgewatch.analyzers.member import COMMUNICATION, SILENT_AFTER, Member
+from wedgewatch.analyzers.member import COMMUNICATION, NEWS_SLACK, SILENT_AFTER, Member
 from wedgewatch.evidence.history import Feed, Grace
 from wedgewatch.evidence.hosts import Reports
 
@@ -70,10 +70,8 @@ def _clock(
         for member, feed in _unlapsed(counts)
         if not member.gone or (member.needed and member.recording.exit != "clean")
     ]
-    zero_age = _since_front_end_zero(counts)
-    # A count that had lapsed begins anew when it next changes.
-    ages = [(member.age(feed.pending_since), member.age(feed.pending_changed)) for member, feed in pending]
-    pending_age = max((since if since <= zero_age else changed for since, changed in ages), default=None)
+    zeros = _front_end_zeros(counts)
+    pending_age = max((_pending_for(member, feed, zeros) for member, feed in pending), default=None)
     limits = thresholds_of(members)
     if limits.always_busy:
         progress_age = progress_age if made else min(map(_last_op_age, members), default=math.inf)
@@ -125,8 +123,22 @@ def _progress_of(replica: str, feeds: list[tuple[Member, Feed]]) -> list[tuple[M
     return own or [(member, feed) for member, feed in made if not (feed.replica or member.replica)]
 
 
-def _since_front_end_zero(counts: list[tuple[Member, Feed]]) -> float:
-    return min((m.age(f.zero_at) for m, f in counts if f.front_end and f.zero_at), default=math.inf)
+def _front_end_zeros(counts: list[tuple[Member, Feed]]) -> dict[str, float]:
+    """By host, how long ago a front end last reported zero."""
+    zeros = [(m.ago(f.zero_at), m.process.host) for m, f in counts if f.front_end and f.zero_at]
+    return {host: ago for ago, host in sorted(zeros, reverse=True)}
+
+
+def _since_zero(member: Member, zeros: dict[str, float]) -> float:
+    """What `member` did less long ago than this is sure to have come after every zero."""
+    doubt = min(member.slack, NEWS_SLACK)
+    return min((ago - doubt * (host != member.process.host) for host, ago in zeros.items()), default=math.inf)
+
+
+def _pending_for(member: Member, feed: Feed, zeros: dict[str, float]) -> float:
+    """A count that had lapsed begins anew when it next changes."""
+    had_lapsed = member.ago(feed.pending_since) > _since_zero(member, zeros)
+    return member.age(feed.pending_changed if had_lapsed else feed.pending_since)
 
 
 def work_is_left(job: Job) -> bool:
@@ -145,11 +157,11 @@ def work_is_left(job: Job) -> bool:
 
 
 def _unlapsed(counts: list[tuple[Member, Feed]]) -> list[tuple[Member, Feed]]:
-    zero_age = _since_front_end_zero(counts)
+    zeros = _front_end_zeros(counts)
     return [
         (member, feed)
         for member, feed in counts
-        if feed.pending and (feed.front_end or member.age(feed.pending_changed) < zero_age)
+        if feed.pending and (feed.front_end or member.ago(feed.pending_changed) < _since_zero(member, zeros))
     ]
 
 

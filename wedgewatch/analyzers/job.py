@@ -22,10 +22,19 @@ class Job:
         self.gpus = GpuIndex(evidence.gpus)
         self.groups: list[GroupView] = []
         self.unseen: list[Member] = []
+        self._date_reads()
         self._assign_ranks()
         self._index_groups()
         self._mark_stopped()
         self.unheard = self._place_unheard()
+
+    def _date_reads(self) -> None:
+        """A host's rings share a clock but are read in turn, so their ages count from different moments."""
+        ringed = [member for member in self.members if member.recorded and member.recording.source == "ring"]
+        by_time = sorted(ringed, key=lambda member: member.now + member.lag)
+        now_on = {member.process.host: member.now + member.lag for member in by_time}
+        for member in ringed:
+            member.read_ago = now_on[member.process.host] - member.now
 
     def _place_unheard(self) -> list[Member]:
         """The ranks of hosts that have fallen silent."""
@@ -201,6 +210,7 @@ class Job:
         last_ran = {member.process.host: member.last_sign for member in by_time}
         for member in self.members:
             member.now, member.state = last_ran[member.process.host], "unknown"
+        self._date_reads()
 
 
 def thresholds_of(members: list[Member]) -> Thresholds:

@@ -37,6 +37,7 @@ class Member:
         self.hearsay = process.news_age is not None
         # A live process on another host is shown as it was; a dead one has not changed since.
         self.lag = 0.0 if self.gone else process.news_age or 0.0
+        self.read_ago = self.lag  # `Job` adds how long the rest of its host's rings took to read
         self.slack = math.inf if process.read_apart else NEWS_SLACK * self.hearsay
 
     def __repr__(self) -> str:
@@ -46,8 +47,8 @@ class Member:
         return max(self.now - moment, 0.0)
 
     def ago(self, moment: float) -> float:
-        """Like `age`, but comparable between hosts. It may fall short by `slack`."""
-        return self.age(moment) + self.lag
+        """Like `age`, but comparable between processes. Between hosts, it may fall short by `slack`."""
+        return self.age(moment) + self.read_ago
 
     @property
     def gone(self) -> bool:
