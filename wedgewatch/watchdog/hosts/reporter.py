@@ -47,7 +47,7 @@ def main(request: bytes) -> None:
     finally:
         reserve.halt()
         reporter.leave(over=job is not None and address.of(job) == meeting)
-        reserve.watcher.finish()
+        reserve.watcher.finish()  # the rings can't be removed while they have a reporter
 
 
 class _Reserve:
@@ -65,8 +65,11 @@ class _Reserve:
                 self.watcher.tick()
 
     def halt(self) -> None:
+        """With a look at the last round's news, which goes stale as soon as the reporter leaves."""
         self._halted.set()
         self._thread.join(LINGERS_AT_MOST)
+        with contextlib.suppress(OSError, InputError):
+            self.watcher.finish()
 
 
 class Reporter:
