@@ -82,7 +82,7 @@ def run(seed: int, keep_in: Path | None = None, keep_all: bool = False) -> Resul
                 for process in (*ranks, *hogs):
                     process.join()
         if keep_in and (keep_all or not result.right):
-            large = shutil.ignore_patterns("gpus-*", *["run"] * result.right)
+            large = shutil.ignore_patterns("gpus-*", "*.draft", *["run"] * result.right)
             shutil.copytree(folder, keep_in / str(seed), ignore=large, dirs_exist_ok=True)
         return result
 

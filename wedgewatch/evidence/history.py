@@ -73,7 +73,10 @@ class Op(Data, gc=False):
     overtaken: bool = False  # a later op has finished, so this one holds nothing up
     overdue: bool = False  # it ended after its timeout, perhaps without its peers
     mark: Mark = ""
-    place: int = 0  # among the ops of its graph, from 1, where that is known
+    # The ops of one replay share `number` and `posted`, and these give their order, where it is known.
+    place: int = 0  # among the ops of its graph, from 1
+    branch: int = 0  # the stream on which it was captured
+    joined: int = 0  # the ops of its branch from this place on run after it; 0 if none is known to
 
 
 def element_size(dtype: str) -> int:

@@ -94,7 +94,8 @@ STREAM_MASK = 0xFF  # streams are numbered from 1; 0 is any other
 BATCHED = 0x100  # it is launched together with its neighbours
 # The record stands for all the ops that a graph's replay has on the channel. Its size is their number,
 # and its name a JSON list of runs of like ops, each as [name, dtype, root, uneven, bytes, length].
-# Where the graph has marks inside, its dtype is a JSON list with [place in the graph, site] for each op.
+# Its dtype is [whether the ops have marks, a list of their places], each with `captures.Place`'s fields as
+# [number, site, branch, joined, batched].
 REPLAYED = 0x200
 MARKED = 0x400  # a device mark was enqueued before it; a replay has another after it
 

@@ -20,8 +20,9 @@ UNKNOWN = 0
 MAX_LENGTH = 1024
 # Each pool has its own share of the table, so that labels made up per request can't crowd out sites.
 _room = {
-    "site": layout.NAMES_BYTES // 2,
-    "label": layout.NAMES_BYTES // 4,
+    "site": layout.NAMES_BYTES * 7 // 16,
+    "label": layout.NAMES_BYTES * 3 // 16,
+    "route": layout.NAMES_BYTES // 8,
     "graph": layout.NAMES_BYTES // 8,
     "key": layout.NAMES_BYTES // 9,
 }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from sys import _getframe
 from typing import Any, NamedTuple
 
-from wedgewatch.recorder import layout, marks, names, stamp, state, torch_device, torch_graphs, torch_streams
+from wedgewatch.recorder import captures, layout, marks, names, stamp, state, torch_device, torch_streams
 from wedgewatch.recorder.layout import COLLECTIVE, DEVICE, NO_PEER, ON_STREAM, TAG_BUCKETS, UNEVEN
 from wedgewatch.recorder.names import caller_site
 from wedgewatch.recorder.patches import Function
@@ -153,7 +153,7 @@ def _place_on_gpu(
 
 def _post_on_gpu(lane: Lane, method: Method, on_gpu: _OnGpu, nbytes: int, post: Callable[[], Any]) -> Any:
     shape, known, captured, tag = on_gpu
-    counts, batch = known.counts, lane.batch
+    counts, batch, capture, place = known.counts, lane.batch, captures.current, None
     with counts.realigning() if captured or batch else contextlib.nullcontext():
         ticket = None if captured else stamp.enter(lane, shape, nbytes)
         try:
@@ -161,14 +161,14 @@ def _post_on_gpu(lane: Lane, method: Method, on_gpu: _OnGpu, nbytes: int, post: 
                 stamp.show(lane.ring, lane.call_slot, ticket)
                 if tag & layout.MARKED:
                     marks.before(tag, ticket[0])
-            else:
-                torch_graphs.add_captured(shape, nbytes)
+            elif capture:
+                place = capture.add(shape, nbytes, batched=batch is not None)
             work = post()
         except Exception as error:
             if ticket:
                 post_raised(lane, ticket, nbytes, error)
-            else:
-                torch_graphs.take_back(shape)
+            elif capture and place:
+                capture.take_back(shape)
             raise
         finally:
             lane.ring.words[lane.call_slot.since] = 0
@@ -178,6 +178,9 @@ def _post_on_gpu(lane: Lane, method: Method, on_gpu: _OnGpu, nbytes: int, post: 
         batch.groups.add(known)
     else:
         counts.end_launch()
+    if capture and place:
+        with state.guarded(PART):
+            capture.posted(place, work)
     if ticket is None:
         return work
     if batch:

@@ -10,26 +10,16 @@ import json
 import weakref
 from typing import Any, NamedTuple
 
-from wedgewatch.recorder import layout, marks, names, patches, stamp, state, torch_streams
+from wedgewatch.recorder import captures, layout, marks, names, patches, stamp, state, torch_streams
 from wedgewatch.recorder.blocks import Opened
+from wedgewatch.recorder.captures import Capture, CapturedOp
 from wedgewatch.recorder.patches import Function
-from wedgewatch.recorder.tables import Channel, Lane, Shape, Tables
+from wedgewatch.recorder.tables import Channel, Lane, Tables
 from wedgewatch.recorder.torch_groups import KnownGroup, groups_of
 
 PART = "stamping graph replays"
 LONGEST_LIST = 1024  # characters, for the ops that one graph has on one channel
-LONGEST_ROUTE = 8192  # characters, for their places and sites
-
-
-class _CapturedOp(NamedTuple):
-    """The first five are `layout.REPLAYED`'s columns. Names are ids, and 0 for an op from C++."""
-
-    name: int = names.UNKNOWN
-    dtype: int = names.UNKNOWN
-    root: int = layout.NO_PEER
-    uneven: bool = True
-    nbytes: int = 0
-    digest: int = 0  # what it adds to its channel's
+LONGEST_ROUTE = 12288  # characters, for their places
 
 
 class _ChannelOps(NamedTuple):
@@ -42,17 +32,7 @@ class _ChannelOps(NamedTuple):
     listing: int  # the id of the list of ops
     factor: int  # turns the digest into what it would be before the last op, less the ops' own parts
     salt: int
-    route: int  # the id of the list of their places and sites, or 0 where they have no marks
-
-
-class _Capture:
-    """It belongs to no thread, since autograd's threads add to it."""
-
-    def __init__(self, has_marks: bool) -> None:
-        self.has_marks = has_marks
-        self.ops: dict[Channel, list[_CapturedOp]] = {}
-        self.routes: dict[Channel, list[tuple[int, int]]] = {}  # each op's place in the graph, and its site
-        self.next_place = itertools.count(1).__next__
+    route: int  # the id of the list of their places, or 0
 
 
 class _Graph(NamedTuple):
@@ -61,7 +41,6 @@ class _Graph(NamedTuple):
 
 
 _graphs: "weakref.WeakKeyDictionary[Any, _Graph]" = weakref.WeakKeyDictionary()
-_capture: _Capture | None = None  # the one that is under way
 
 
 def hook_graphs(torch: Any) -> None:
@@ -72,24 +51,6 @@ def hook_graphs(torch: Any) -> None:
         patches.wrap(owner, "replay", functools.partial(_stamped_replay, f"{owner.__name__}.replay"))
 
 
-def add_captured(shape: Shape, nbytes: int) -> None:
-    """Call it before an op goes into a capture. One that we didn't see begin is never counted."""
-    channel, middle, salt, even = shape
-    name, site, dtype, _, _, _, root, _ = stamp.MIDDLE.unpack(middle)
-    if (capture := _capture) is not None:
-        ops = capture.ops.setdefault(channel, [])
-        ops.append(_CapturedOp(name, dtype, root, not even, nbytes, salt + even * nbytes))
-        capture.routes.setdefault(channel, []).append((capture.next_place(), site))
-        if capture.has_marks and not marks.capture(channel, len(ops)):
-            capture.routes[channel].clear()
-
-
-def take_back(shape: Shape) -> None:
-    """For a captured op whose call has raised."""
-    if (capture := _capture) is not None and capture.ops.get(channel := shape[0]):
-        del capture.ops[channel][-1], capture.routes[channel][-1:]
-
-
 def _device_groups() -> list[KnownGroup]:
     groups = state.tables.groups if state.tables else None
     return [known for known in list(groups.live.values()) if known.on_nccl] if groups else []
@@ -97,7 +58,6 @@ def _device_groups() -> list[KnownGroup]:
 
 def _stamped_capture_begin(original: Function) -> Function:
     def capture_begin(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        global _capture
         has_marks = marks.begin_capture(graph)
         try:
             result = original(graph, *args, **kwargs)
@@ -106,7 +66,7 @@ def _stamped_capture_begin(original: Function) -> Function:
             raise
         with state.guarded(PART):
             _graphs.pop(graph, None)
-            _capture = _Capture(has_marks)
+            captures.current = Capture(has_marks)
             for known in _device_groups():
                 known.counts.begin_capture()
         return result
@@ -116,8 +76,7 @@ def _stamped_capture_begin(original: Function) -> Function:
 
 def _stamped_capture_end(original: Function) -> Function:
     def capture_end(graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        global _capture
-        captured, _capture = _capture, None
+        captured, captures.current = captures.current, None
         with state.guarded(PART):
             if captured is not None and state.tables is not None:
                 _graphs[graph] = _Graph(state.tables, _by_channel(state.tables, captured))
@@ -129,26 +88,29 @@ def _stamped_capture_end(original: Function) -> Function:
     return capture_end
 
 
-def _route(capture: _Capture, channel: Channel) -> int:
+def _route(capture: Capture, channel: Channel) -> int:
     """Ends the channel's marks: the graph clears its word, so that the next replay starts from zero."""
-    route = capture.routes.get(channel)
-    if not capture.has_marks or route is None or not marks.capture(channel, 0):
+    places = capture.places.get(channel, [])
+    is_marked = capture.has_marks and bool(places) and marks.capture(channel, 0)
+    if len(places) != len(capture.ops[channel]):  # some are from C++, and have neither place nor mark
         return names.UNKNOWN
-    if len(route) != len(capture.ops[channel]):  # some are from C++, and have no mark
-        return names.UNKNOWN
-    text = json.dumps(route, separators=(",", ":"))
-    # Without its list, a route still says that the ops have marks.
-    return (len(text) <= LONGEST_ROUTE and names.intern(text, "graph")) or names.intern("[]")
+    is_marked = is_marked and channel not in capture.unmarked
+    rows = [[at.number, at.site, at.branch, at.joined, int(at.batched)] for at in places]
+    text = json.dumps([is_marked, rows], separators=(",", ":"))
+    # Without its list, a route still says whether the ops have marks.
+    return (len(text) <= LONGEST_ROUTE and names.intern(text, "route")) or names.intern(
+        json.dumps([is_marked, []])
+    )
 
 
-def _by_channel(tables: Tables, capture: _Capture) -> list[_ChannelOps]:
+def _by_channel(tables: Tables, capture: Capture) -> list[_ChannelOps]:
     captured, counted_by_torch = capture.ops, {}
     for known in _device_groups():
         channel = groups_of(tables).channel(known, layout.COLLECTIVE)
         counted_by_torch[channel] = known
         if from_cpp := known.counts.end_capture():
             # Their places among the stamped ops are unknown, so only the number is kept.
-            captured[channel] = [_CapturedOp()] * (from_cpp + len(captured.get(channel, ())))
+            captured[channel] = [CapturedOp()] * (from_cpp + len(captured.get(channel, ())))
     found = []
     for channel, ops in captured.items():
         route = _route(capture, channel)

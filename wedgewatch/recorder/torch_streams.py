@@ -7,7 +7,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from wedgewatch.recorder import layout, marks, stamp, state
+from wedgewatch.recorder import captures, layout, marks, stamp, state
 from wedgewatch.recorder.patches import Function
 from wedgewatch.recorder.stamp import Ticket
 from wedgewatch.recorder.tables import Batch, Lane
@@ -97,6 +97,8 @@ def stamped_batch_end(original: Function) -> Function:
 def _close(lane: Lane, batch: Batch, work: Any) -> None:
     for known in batch.groups:
         known.counts.end_launch()
+    if capture := captures.current:
+        capture.end_batch(work)
     if work is None:
         for ticket in batch.tickets:
             stamp.finish(lane.ring, ticket)
@@ -105,9 +107,11 @@ def _close(lane: Lane, batch: Batch, work: Any) -> None:
 
 
 def finish_batch(lane: Lane, work: Any) -> None:
-    """For a work that has been waited for, and that may stand for a batch."""
+    """For a work that has been waited for, and that may stand for a batch or for captured ops."""
     if lane.tables.groups is not None:
         with state.guarded(PART):
+            if capture := captures.current:
+                capture.waited(work)
             for ticket in lane.tables.groups.batches.pop(work, ()):
                 stamp.finish(lane.ring, ticket)
                 note_later_wait(lane, ticket)

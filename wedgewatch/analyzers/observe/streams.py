@@ -158,9 +158,7 @@ class Streams:
     def busy(self, process: ProcessView) -> list[Stream]:
         """Its streams that have an unfinished op, the oldest first."""
         found = [stream for stream in self.of.get(process, {}).values() if stream.busy]
-        return sorted(
-            found, key=lambda stream: (not stream.is_waited_for, stream.op.number, stream.op.posted)
-        )
+        return sorted(found, key=lambda stream: (not stream.is_waited_for, *_position(stream.op)))
 
     def sides(self, stream: Stream) -> list[Stream]:
         """The streams whose ops meet this one's, with itself."""
@@ -231,7 +229,11 @@ class Streams:
     def may_precede(self, stream: Stream) -> list[Stream]:
         """The other streams of its process with an older op, which an event may have put before its own."""
         op, others = stream.op, self.of[stream.process].values()
-        return [each for each in others if op.stream and each.busy and each.op.posted < op.posted]
+        return [
+            each
+            for each in others
+            if op.stream and each.busy and (each.op.posted, each.op.place) < (op.posted, op.place)
+        ]
 
     def partners(self, process: ProcessView) -> Iterator[ProcessView]:
         """Those whose GPUs may be holding up an op of this process that is taken to have finished."""
@@ -375,6 +377,10 @@ class Streams:
         return all(stream.enqueued <= self.enqueued_by_all(stream) for stream in streams)
 
 
+def _position(op: Op) -> tuple[int, float, int]:
+    return op.number, op.posted, op.place
+
+
 def peer_of(op: Op) -> int | None:
     return None if op.kind == "collective" else op.peer
 
@@ -390,13 +396,19 @@ def _holds_up(other: Stream, op: Op) -> bool:
     if not op.stream:
         return False
     for earlier in other.unfinished():
-        if earlier.posted >= op.posted:
+        if (earlier.posted, earlier.place) >= (op.posted, op.place):
             return False
+        one_replay = op.replayed and earlier.number == op.number
+        if one_replay and earlier.branch == op.branch and 0 < earlier.joined <= op.place:
+            return True
         if earlier.stream == op.stream and earlier.ended is not None and earlier.ended <= op.posted:
             return True
         # torch puts the single sends and receives between two ranks on one stream of its own.
         one_pair = op.kind != "collective" and (earlier.group, peer_of(earlier)) == (op.group, op.peer)
-        if one_pair and earlier.stream is not None and not (earlier.batched or op.batched):
+        are_single = not (earlier.batched or op.batched) and (
+            one_replay or not (earlier.replayed or op.replayed)
+        )
+        if one_pair and earlier.stream is not None and are_single:
             return True
     return False
 

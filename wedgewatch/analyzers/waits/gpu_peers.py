@@ -89,7 +89,7 @@ class GpuPeers:
         passed = set()
         while (holders := self._holders[stream]) and stream not in passed:
             passed.add(stream)
-            stream = min(holders, key=lambda holder: holder.op.number)
+            stream = min(holders, key=lambda holder: (holder.op.number, holder.op.place))
         return stream
 
     def awaited_by(self, stream: Stream) -> Peers:

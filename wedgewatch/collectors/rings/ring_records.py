@@ -82,33 +82,47 @@ def ops(history: bytes, names: Names, groups: Names, marks: MarkWords | None = N
     at_front = marks.place(listed, rows) if marks else set()
     found: list[Op] = []
     room = LAUNCH_QUEUE if len(rows) >= LAUNCH_QUEUE else max(len(rows), 1) * 8
+    launches: dict[int, Op] = {}  # by thread: the last record of the replay that is being read
     for op in listed:
         if op.replayed:
-            most = LONGEST_REPLAY if op.number in at_front else max(room, 1)
-            replayed = _replayed_ops(op, rows[op.number][11], names, most)
-            if marks and op.dtype and op.number in at_front:
-                _follow_route(replayed, op, rows[op.number], names, marks)
+            row, is_front = rows[op.number], op.number in at_front
+            last = launches.setdefault(op.thread, op)
+            op.number, op.posted = last.number, last.posted
+            replayed = _replayed_ops(op, row[11], names, LONGEST_REPLAY if is_front else max(room, 1))
+            if op.dtype:
+                _follow_route(replayed, op, row, names, marks if is_front else None)
             room -= len(replayed)
             found += replayed
         else:
+            if launches:
+                launches.pop(op.thread, None)
             found.append(op)
-    return found[::-1]
+    found.reverse()
+    if any(op.place for op in found):
+        found.sort(key=lambda op: (op.number, op.place))
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
-def _route(text: str) -> list[tuple[int, int]]:
-    return msgspec.json.decode(text, type=list[tuple[int, int]])
+def _route(text: str) -> tuple[bool, list[tuple[int, int, int, int, int]]]:
+    return msgspec.json.decode(text, type=tuple[bool, list[tuple[int, int, int, int, int]]])
 
 
-def _follow_route(replayed: list[Op], record: Op, row: Sequence[int], names: Names, marks: MarkWords) -> None:
-    """Gives the ops of a graph with marks inside their own lines, and says which have been reached."""
-    route, reached = _route(record.dtype), marks.reached_in_graph(row) if record.mark == "inside" else 0
+def _follow_route(
+    replayed: list[Op], record: Op, row: Sequence[int], names: Names, marks: MarkWords | None
+) -> None:
+    """Gives a graph's ops their own lines and places, and where they have marks, says which are reached."""
+    has_marks, places = _route(record.dtype)
+    reached = None
+    if marks and has_marks:
+        reached = marks.reached_in_graph(row) if record.mark == "inside" else 0
     for op in replayed:
         index = row[11] - (record.seq - op.seq)  # from 1
         if reached is not None:
             op.mark = "reached" if index <= reached else "ahead"
-        if index <= len(route):
-            op.place, op.site = route[index - 1][0], names[route[index - 1][1]]
+        if index <= len(places):
+            op.place, site, op.branch, op.joined, batched = places[index - 1]
+            op.site, op.batched = names[site], bool(batched)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from wedgewatch.recorder import (
     blocks,
+    captures,
     extension,
     layout,
     marks,
@@ -20,7 +21,6 @@ from wedgewatch.recorder import (
     state,
     torch_device,
     torch_fast,
-    torch_graphs,
     torch_streams,
 )
 from wedgewatch.recorder.engines.hooks import Around, Hook
@@ -102,7 +102,8 @@ def _open_op(op: Op, channel: Channel, tensor: Any, /) -> Around:
     if found is None:
         return None
     if stream == torch_streams.CAPTURED:
-        torch_graphs.add_captured(found, nbytes)
+        if capture := captures.current:
+            capture.posted(capture.add(found, nbytes))
         return _capturing(lane, channel.group)
     return blocks.Opened(lane, found, nbytes, tag)
 
