@@ -3,7 +3,7 @@ from hand_built import NOW, answer, clock, collective, gpu, host, pasted, rank, 
 
 from wedgewatch.analyzers.analyze import analyze
 from wedgewatch.analyzers.observe.observation import Basis
-from wedgewatch.analyzers.rules import deaths, dumps, no_wedge, other_hosts, stall, stragglers, suspicion
+from wedgewatch.analyzers.rules import deaths, no_wedge, other_hosts, stall, standstill, stragglers, suspicion
 from wedgewatch.evidence import causes
 from wedgewatch.evidence.history import Feed, Op, Recording, Saved
 from wedgewatch.evidence.hosts import Elsewhere, UnheardHost
@@ -138,7 +138,7 @@ def test_one_look_at_stacks_suspects_only_a_rank_that_is_parked(state, expected)
 def test_dumps_show_a_standstill_if_a_rank_is_lacking(middle_ops, shown):
     saved = {"source": "flight recorder", "heartbeat": None, "seen_at": OP.posted, "saved": Saved(whole=True)}
     found = waits(rank(n, *([OP] if n != 1 else middle_ops), **saved) for n in range(3))
-    assert dumps.standstill(found).shown == shown
+    assert standstill.find(found).shown == shown
 
 
 @pytest.mark.parametrize(

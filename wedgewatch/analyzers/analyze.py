@@ -12,7 +12,6 @@ from wedgewatch.analyzers.report.phrases import who
 from wedgewatch.analyzers.rules import (
     cycles,
     deaths,
-    dumps,
     front_ends,
     logged,
     mismatch,
@@ -22,6 +21,7 @@ from wedgewatch.analyzers.rules import (
     severity,
     shutdown,
     stall,
+    standstill,
     start_up,
     stragglers,
     suspicion,
@@ -55,7 +55,8 @@ def conclude(job: Job) -> Judgement:
     judgement = _first_that_fits(job)
     cause = judgement.finding.cause
     open_still = cause in (causes.AWAITING_NEWS, causes.OUT_OF_SIGHT, causes.UNREACHABLE_WHEN_IDLE)
-    if job.watched and job.has_ended and not (cause.kind in WEDGES or judgement.finding.alarm or open_still):
+    is_trouble = cause.kind in WEDGES or judgement.finding.alarm or open_still
+    if job.has_ended and job.shows.timeline and not is_trouble:
         job.rewind()
         judgement = _first_that_fits(job, ended=True)
         judgement.finding.alarm = None
@@ -67,17 +68,17 @@ def conclude(job: Job) -> Judgement:
 
 def _first_that_fits(job: Job, ended: bool = False) -> Judgement:
     running = clocks(job)
-    expired = [clock for clock in running if clock.expired and not (job.watched and job.has_ended)]
+    expired = [clock for clock in running if clock.expired and not job.has_ended]
     in_phase = [clock for clock in running if clock.phase]
     waits = Waits(job, stuck=job.evidence.known_stalled or bool(expired))
-    timed_out, standstill = deaths.timed_out(waits), dumps.standstill(waits)
+    timed_out, still = deaths.timed_out(waits), standstill.find(waits)
     # A source that says so itself, or an alarm whose feed is no longer among the evidence.
     told = job.evidence.known_stalled or job.evidence.trigger == "progress_clock"
-    stalled = bool(expired or timed_out) or told or standstill.shown
+    stalled = bool(expired or timed_out) or told or still.shown
     finding = None
     if not (job.evidence.elsewhere and job.evidence.elsewhere.overall):  # else another host has judged it
         finding = (
-            mismatch.find(waits, stalled or job.dumps is not None)
+            mismatch.find(waits, stalled)
             or other_hosts.find(waits, running)
             or deaths.find(waits, running)
             or stragglers.find_stopped(waits, running)
@@ -85,7 +86,7 @@ def _first_that_fits(job: Job, ended: bool = False) -> Judgement:
             or shutdown.find(waits, running)
             or front_ends.find(waits, running)
         )
-        if finding is None and job.watched and not (timed_out or job.has_ended) and (expired or in_phase):
+        if finding is None and not (timed_out or job.has_ended) and (expired or in_phase):
             graded = [severity.of_stall(waits, clock) for clock in _at_most_a_few(expired)]
             graded += [start_up.find(waits, clock) for clock in in_phase[:REPLICAS_APART]]
             finding = (
@@ -105,7 +106,7 @@ def _first_that_fits(job: Job, ended: bool = False) -> Judgement:
     finding = finding or suspicion.find(waits, running) or no_wedge.describe(waits, running)
     finding = logged.refine(finding, waits, stalled)
     if not told:
-        dumps.add_doubts(finding, waits, standstill)
+        standstill.add_doubts(finding, waits, still)
     return Judgement(finding, waits, running, stalled)
 
 

@@ -54,7 +54,7 @@ def _is_regular(channel: Channel) -> bool:
 
 def pipelines(job: Job) -> list[list[ProcessView]]:
     """The sets of ranks that sends and receives connect."""
-    by_rank = {(process.world, process.rank): process for process in job.ranks if process.watched}
+    by_rank = {(process.world, process.rank): process for process in job.ranks if process.shows.timeline}
     joined = {process: {process} for process in by_rank.values()}
     for process in by_rank.values():
         for channel in filter(_is_regular, process.recording.channels):

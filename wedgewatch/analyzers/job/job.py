@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from functools import cached_property
 
-from wedgewatch.analyzers.job import lineup, logged
+from wedgewatch.analyzers.job import coverage, lineup, logged
 from wedgewatch.analyzers.job.gpus import GpuIndex
 from wedgewatch.analyzers.job.groups import GroupView
 from wedgewatch.analyzers.job.process import ProcessView
@@ -25,7 +25,8 @@ class Job:
         processes = logged.with_logged_ops(evidence)
         # In one order, so that no answer depends on the order in which the evidence came.
         self.processes = sorted(map(ProcessView, processes), key=lambda process: process.sort_key)
-        self.dumps = lineup.line_up(self.processes)
+        self.shows = coverage.of_any(process.recording for process in processes)
+        self.lineup = lineup.line_up(self.processes)
         self._by_rank: dict[tuple[str, int], ProcessView] = {}
         self._views: dict[tuple[ProcessView, str], GroupView] = {}
         self.gpus = GpuIndex(evidence.gpus, evidence.processes)
@@ -38,18 +39,20 @@ class Job:
         self._index_groups()
         self._mark_stopped()
         self.unheard = self._place_unheard()
+        for process in self.processes:
+            process.launched_less = process.id in self.ras.behind
 
     def _date_reads(self) -> None:
         """A host's rings share a clock but are read in turn, so their ages count from different moments."""
-        watched = [process for process in self.processes if process.watched]
-        by_time = sorted(watched, key=lambda process: process.now + process.lag)
+        timed = [process for process in self.processes if process.shows.timeline]
+        by_time = sorted(timed, key=lambda process: process.now + process.lag)
         now_on = {process.host: process.now + process.lag for process in by_time}
-        for process in watched:
+        for process in timed:
             process.read_ago = now_on[process.host] - process.now
 
     def _name_training_threads(self) -> None:
         """A rank that is stuck before its first backward pass would have made it where its peers did."""
-        names = {p.training_thread.name for p in self.processes if p.watched and p.training_thread}
+        names = {p.training_thread.name for p in self.processes if p.training_thread}
         for process in self.processes:
             process.peers_train_on = names
 
@@ -84,7 +87,7 @@ class Job:
         numbered = all(p.rank is not None or not p.info.dumps for p in self.processes)
         sizes: dict[str, int] = {}
         for (world, rank), process in self._by_rank.items():
-            at_least = rank + 1 if numbered and not process.watched and process.known else 0
+            at_least = rank + 1 if numbered and process.known and not process.shows.whole_host else 0
             sizes[world] = max(sizes.get(world, 0), process.info.world_size or 0, at_least)
         for world, size in sizes.items():
             for rank in range(min(size, 1 << 20)):
@@ -108,10 +111,10 @@ class Job:
 
     def _assign_roles(self) -> list[ProcessView]:
         """Returns the processes that communicate as ranks do, whether or not their numbers are known."""
-        unwatched = [process for process in self.processes if not process.watched]
-        found = dict(zip(unwatched, roles.of([(each.info, each.series) for each in unwatched]), strict=True))
+        undeclared = [process for process in self.processes if not process.shows.whole_host]
+        found = dict(zip(undeclared, roles.of([(p.info, p.series) for p in undeclared]), strict=True))
         for process, role in found.items():
-            process.needed |= role != "helper" and not self.watched
+            process.needed |= role != "helper" and not self.shows.whole_host
         return [p for p in self.processes if p.needed and (p.rank is not None or found.get(p) == "rank")]
 
     def _of_rank(self, world: str, rank: int) -> ProcessView:
@@ -218,8 +221,11 @@ class Job:
         return thresholds_of(self.processes)
 
     @cached_property
-    def watched(self) -> bool:
-        return any(process.watched for process in self.processes)
+    def size_is_stated(self) -> bool:
+        """Something gives the number of ranks, so none can be missing above the highest that is known."""
+        in_logs = any(op.group_size or op.peers for op in self.evidence.logged_ops)
+        in_groups = self.shows.every_op or self.evidence.ras
+        return bool(in_logs or in_groups) or any(process.info.world_size for process in self.ranks)
 
     @cached_property
     def trains(self) -> bool:
@@ -230,7 +236,7 @@ class Job:
     @cached_property
     def in_engine(self) -> bool:
         """Its stacks are an inference engine's, which look the same again and again while it serves."""
-        return any(roles.in_engine(p.info, p.series) for p in self.ranks if not p.watched)
+        return any(roles.in_engine(p.info, p.series) for p in self.ranks if not p.shows.every_wait)
 
     @cached_property
     def on_other_hosts(self) -> bool:
@@ -269,12 +275,12 @@ class Job:
 
     @property
     def has_ended(self) -> bool:
-        return all(process.gone for process in self.working or self.processes)
+        return bool(self.processes) and all(process.gone for process in self.working or self.processes)
 
     @property
     def paused(self) -> bool:
         live = [process for process in self.working if not process.gone]
-        enough = len(live) > (not self.watched)  # one stopped process in a paste is not the whole job
+        enough = len(live) > (not self.shows.whole_host)  # or else one process needn't be the whole job
         return enough and not self.unseen and all(process.state == "stopped" for process in live)
 
     def rewind(self) -> None:

@@ -26,8 +26,8 @@ Parts = dict[ProcessView, Group]
 
 
 @dataclass
-class Dumps:
-    """What the saved records say as a whole."""
+class Lineup:
+    """What the records say as a whole that hold every op, and no running clock. Most jobs have none."""
 
     processes: list[ProcessView]
     dated: bool = False  # their time is known, because the job had stood still for long by then
@@ -36,10 +36,11 @@ class Dumps:
     gaps: list[str] = field(default_factory=list)
 
 
-def line_up(everyone: list[ProcessView]) -> Dumps | None:
-    if not (processes := [process for process in everyone if process.recording.saved]):
-        return None
-    dumps, groups = Dumps(processes), defaultdict[str, Parts](dict)
+def line_up(everyone: list[ProcessView]) -> Lineup:
+    processes = [process for process in everyone if process.recording.saved]
+    lineup, groups = Lineup(processes), defaultdict[str, Parts](dict)
+    if not processes:
+        return lineup
     for process in processes:
         own = process.recording
         process.recording = replace(
@@ -53,12 +54,12 @@ def line_up(everyone: list[ProcessView]) -> Dumps | None:
     by_rank = {process.rank or 0: process for process in processes}
     size = max(max(by_rank) + 1, processes[0].info.world_size or 0)
     for name, parts in sorted(groups.items()):
-        _add_members(name, parts, by_rank, size, dumps)
+        _add_members(name, parts, by_rank, size, lineup)
         _fill_in_counts(parts)
-    _number_transfers(by_rank, {process.rank: process for process in everyone if process.watched})
-    dumps.unaligned = {name for name, parts in groups.items() if not _transfers_add_up(name, parts, by_rank)}
-    _date(dumps, groups, by_rank)
-    return dumps
+    _number_transfers(by_rank, {process.rank: process for process in everyone if process.shows.timeline})
+    lineup.unaligned = {name for name, parts in groups.items() if not _transfers_add_up(name, parts, by_rank)}
+    _date(lineup, groups, by_rank)
+    return lineup
 
 
 def _unfinished(process: ProcessView) -> list[Op]:
@@ -69,7 +70,7 @@ def _saved(process: ProcessView) -> Saved:
     return process.recording.saved or Saved()
 
 
-def _add_members(name: str, parts: Parts, by_rank: dict[int, ProcessView], size: int, dumps: Dumps) -> None:
+def _add_members(name: str, parts: Parts, by_rank: dict[int, ProcessView], size: int, lineup: Lineup) -> None:
     """Gives the group one list of members, and each member a part in it. A dump lists only groups in use."""
     first, users = next(iter(parts.values())), [process.rank or 0 for process in parts]
     members = next((part.members for part in parts.values() if part.members), ())
@@ -82,7 +83,7 @@ def _add_members(name: str, parts: Parts, by_rank: dict[int, ProcessView], size:
         free = [rank for rank, process in by_rank.items() if not _unfinished(process)] if in_first_op else []
         members = (*users, *(free if len(free) == 1 and len(by_rank) == size else ()))
         if waiting:
-            dumps.gaps.append(
+            lineup.gaps.append(
                 f"the members of group {name}, which are not listed; {name_ranks(members)} assumed"
             )
     members += tuple(sorted(set(users) - set(members)))
@@ -142,7 +143,7 @@ def _channel_pairs(by_rank: dict[int, ProcessView]) -> Iterator[dict[ProcessView
         yield found
 
 
-def _number_transfers(by_rank: dict[int, ProcessView], watched: dict[int | None, ProcessView]) -> None:
+def _number_transfers(by_rank: dict[int, ProcessView], timed: dict[int | None, ProcessView]) -> None:
     """Unless both histories are whole, a channel's two ends are taken to have finished equally many."""
     shifts: dict[ProcessView, dict[tuple[str, str, int | None], int]] = defaultdict(dict)
     for ends in _channel_pairs(by_rank):
@@ -150,7 +151,7 @@ def _number_transfers(by_rank: dict[int, ProcessView], watched: dict[int | None,
             continue
         level = max(channel.completed or 0 for channel in ends.values())
         for process, channel in ends.items():
-            if peer := watched.get(channel.peer):  # a ring counts from the start
+            if peer := timed.get(channel.peer):  # a ring counts from the start
                 theirs = peer.channels.get((channel.group, OPPOSITE[channel.kind], process.rank, 0))
                 level = (theirs.finished if theirs.completed is None else theirs.completed) if theirs else 0
             shifts[process][channel.group, channel.kind, channel.peer] = by = level - (channel.completed or 0)
@@ -189,39 +190,39 @@ def _transfers_add_up(name: str, parts: Parts, by_rank: dict[int, ProcessView]) 
     return sum(counts.values()) % 2 == 0 if odd_ring else sum(signs[p] * counts[p] for p in signs) == 0
 
 
-def _date(dumps: Dumps, groups: dict[str, Parts], by_rank: dict[int, ProcessView]) -> None:
+def _date(lineup: Lineup, groups: dict[str, Parts], by_rank: dict[int, ProcessView]) -> None:
     """Finds out when the records were saved, or that the job was running then."""
     ahead = list(_ended_without_a_peer(groups, by_rank))
     timeouts = [at for process, op, _ in ahead if (at := _timed_out_at(process, op, groups))]
     for process, op, absent in ahead:
         if timeouts or op.overdue:
             _reopen(process, op, groups[op.group][process])
-        elif not dumps.moving:
-            dumps.moving = (
+        elif not lineup.moving:
+            lineup.moving = (
                 f"Rank {process.rank} ended {op.name} #{op.seq}, which {name_ranks(absent)} had not entered:"
                 " the job ran on between the dumps, or that op had timed out."
             )
-    pending = [(p, op) for p in dumps.processes for op in _unfinished(p) if not op.overtaken]
+    pending = [(p, op) for p in lineup.processes for op in _unfinished(p) if not op.overtaken]
     timeouts += [at for process, op in pending if (at := _timed_out_at(process, op, groups))]
-    now = max(process.recording.seen_at for process in dumps.processes)
+    now = max(process.recording.seen_at for process in lineup.processes)
     if timeouts:
-        now, dumps.dated, dumps.moving = max(timeouts), True, ""
-    elif pending and not dumps.moving:
+        now, lineup.dated, lineup.moving = max(timeouts), True, ""
+    elif pending and not lineup.moving:
         # A copy only makes a file's time later, so it can show that a dump is fresh, never that it is old.
-        saved = list(map(_saved, dumps.processes))
+        saved = list(map(_saved, lineup.processes))
         written = max(each.written_at or float("inf") for each in saved)
         if -_ROUNDING <= written - now < FRESH_FOR or 2 * sum(each.just_finished for each in saved) >= len(
             saved
         ):
-            dumps.moving = (
+            lineup.moving = (
                 "The dumps were taken within a second of the job's last op, too soon to show a stall."
             )
         else:
             posted = max(op.posted for _, op in pending)
-            dumps.dated = posted > 0 and now - posted >= STANDSTILL
-    for process in dumps.processes:
+            lineup.dated = posted > 0 and now - posted >= STANDSTILL
+    for process in lineup.processes:
         process.now = process.recording.seen_at = now
-        process.recording.timeless = not dumps.dated
+        process.recording.timeless = not lineup.dated
 
 
 def _ended_without_a_peer(

@@ -27,7 +27,7 @@ def of_replica(
     processes: list[ProcessView], feeds: list[tuple[ProcessView, Feed]], still_for: float, stall_after: float
 ) -> Debt | None:
     """The oldest debt of a replica whose `feeds` show no progress, and no excuse, for `still_for` seconds."""
-    live = [process for process in processes if process.watched and not process.gone]
+    live = [process for process in processes if process.shows.timeline and not process.gone]
     spells = _unserved(feeds, still_for, min(FROZEN_AFTER, LONGEST_SPELLS * stall_after))
     counting = {process: feed for process, feed in feeds if feed.pending is not None}
     debts = [

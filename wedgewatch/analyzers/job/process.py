@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from wedgewatch.analyzers.job import history
+from wedgewatch.analyzers.job import coverage, history
 from wedgewatch.analyzers.job.timeline import NEWS_ERROR, SILENT_AFTER, Moment
 from wedgewatch.analyzers.stacks import frames
 from wedgewatch.analyzers.stacks.series import Series, series_of
@@ -35,8 +35,7 @@ class ProcessView:
         self.unseen = unseen  # a rank that others name, and of which nothing was seen
         self.recorded = info.recording is not None
         self.recording = info.recording or Recording()
-        # It is followed from moment to moment, so it is known when it did what, and what it did not do.
-        self.watched = self.recorded and self.recording.source == "ring"
+        self.shows = coverage.of(info.recording)
         self.now = self.recording.seen_at
         self.state: RunState = info.status.state if info.status else "unknown"
         if self.state == "unknown" and any(dump.found_stopped for dump in info.dumps):
@@ -45,10 +44,11 @@ class ProcessView:
         # A live process on another host is shown as it was; a dead one has not changed since.
         self.lag = 0.0 if self.gone else info.news_age or 0.0
         self.error = math.inf if info.read_apart else NEWS_ERROR * self.remote
-        # `Job` sets these four, since they depend on the other processes.
+        # `Job` sets these five, since they depend on the other processes.
         self.read_ago = self.lag  # with how long the rest of its host's rings took to read
         self.stopped = False  # for long enough to count
         self.needed = self.rank is not None or bool(info.role)  # the job can't do without it
+        self.launched_less = False  # collectives than a peer, counting those that no stamp shows
         self.peers_train_on: set[str] = set()  # the names of their threads
 
     def __repr__(self) -> str:
@@ -79,6 +79,12 @@ class ProcessView:
     @property
     def gone(self) -> bool:
         return self.state == "gone"
+
+    @property
+    def runs(self) -> bool:
+        """Whether it was on a CPU at the latest look. Without a timeline, that may be a stack's."""
+        stack = None if self.shows.timeline else self.stack()
+        return self.state == "running" or bool(stack and stack.active)
 
     @property
     def thresholds(self) -> Thresholds:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from wedgewatch.analyzers.job import coverage
 from wedgewatch.evidence.history import Op, Recording, Wait
 from wedgewatch.evidence.process import Evidence, Process, Status
 from wedgewatch.evidence.ranks import name_ranks
@@ -29,8 +30,8 @@ class Ras:
         if not evidence.ras:
             return
         *earlier, self._report = evidence.ras
-        self._watched = any(p.recording and p.recording.source == "ring" for p in evidence.processes)
-        self._who = _Members(self._report, list(map(replace, evidence.processes)), self._watched)
+        self._shows = coverage.of_any(process.recording for process in evidence.processes)
+        self._who = _Members(self._report, list(map(replace, evidence.processes)), self._shows.whole_host)
         self._lines: list[str] = []
         self._missing: list[str] = []
         self._with_waits: dict[str, Recording] = {}
@@ -44,10 +45,10 @@ class Ras:
         self._rule_out_a_skip(sum(process.rank is not None for process in evidence.processes))
         self.evidence = replace(
             evidence,
-            processes=evidence.processes if self._watched else self._who.processes,
+            processes=evidence.processes if self._shows.whole_host else self._who.processes,
             findings=[*self._lines[:MOST_LINES], *evidence.findings],
             missing=[*evidence.missing, *dict.fromkeys(self._missing)],
-            known_stalled=evidence.known_stalled or (bool(self._with_waits) and not self._watched),
+            known_stalled=evidence.known_stalled or (bool(self._with_waits) and not self._shows.timeline),
         )
 
     def _note_silent(self) -> None:
@@ -78,7 +79,7 @@ class Ras:
             self._wait(self._who.others(communicator, silent), absent, "NCCL", communicator)
 
     def _compare(self, communicator: Communicator, before: object, has_earlier: bool) -> None:
-        if before == communicator.tallies or (self._watched and not has_earlier):
+        if before == communicator.tallies or (self._shows.timeline and not has_earlier):
             for operation, tally in communicator.tallies.items():
                 if len(tally) > 1:
                     self._find_behind(communicator, operation, "two RAS reports" if before else "NCCL's RAS")
@@ -144,11 +145,11 @@ class Ras:
 class _Members:
     """Finds the job's process for a communicator's rank. It adds one where the evidence has none."""
 
-    def __init__(self, report: RasReport, processes: list[Process], watched: bool) -> None:
+    def __init__(self, report: RasReport, processes: list[Process], sizes_known: bool) -> None:
         self.processes, self._report = processes, report
         self._ranks = report.global_ranks()
         # RAS knows only the processes that share communicators, which may be one replica of the job.
-        self._numbers_fit = not watched or {p.world_size for p in processes} - {None} == {report.size}
+        self._numbers_fit = not sizes_known or {p.world_size for p in processes} - {None} == {report.size}
         self._by_key: dict[object, list[Process]] = defaultdict(list)
         for process in processes:
             for key in ((process.host, process.pid), process.pid, f"rank{process.rank}", process.id):

@@ -12,7 +12,7 @@ from wedgewatch.evidence.history import Op
 
 def observe(job: Job) -> Iterator[Observation]:
     for process in job.processes:
-        last = process.info.dumps[-1] if process.info.dumps and not process.watched else None
+        last = process.info.dumps[-1] if process.info.dumps and not process.shows.timeline else None
         if last is None or not last.error or errors.INTERRUPTED.search(last.error):
             continue
         seen = Observation(Actor.host(process), "parked", Basis.LOG_LINE, error=last.error)
@@ -26,7 +26,7 @@ def observe(job: Job) -> Iterator[Observation]:
             pipeline.name_sender(job, seen)
         yield seen
     for entry, reporter in job.logged("transport"):
-        if reporter and not (reporter.watched or reporter.info.dumps):
+        if reporter and not (reporter.shows.timeline or reporter.info.dumps):
             yield _in_communication(reporter, error=entry.text, lost_peer=True)
     for process in timed_out_first(job):
         if not process.known:

@@ -29,7 +29,7 @@ class Basis(IntEnum):
     STACK = 2
     LOG_LINE = 3
     COUNTER = 4  # torch's own counts and records of ops
-    STAMP = 5  # the hooks' stamps, the heartbeat, and the kernel's state of a watched process
+    STAMP = 5  # the hooks' stamps, the heartbeat, and the kernel's state that is read with them
 
 
 class Queue(NamedTuple):
@@ -83,6 +83,11 @@ class Observation:
     @property
     def lasted(self) -> float | None:
         return None if self.since is None or self.until is None else max(self.since.ago - self.until.ago, 0.0)
+
+    @property
+    def blank(self) -> bool:
+        """Nothing shows what the actor does, nor even that it waits for no peer."""
+        return self.state == "unknown" and not self.actor.process.shows.every_wait
 
     @property
     def old(self) -> bool:

@@ -22,12 +22,12 @@ _TORCH_FILE = re.compile(r"(?:^|/)torch/|torchinductor")
 
 
 def observe(job: Job) -> Iterator[Observation]:
-    unwatched = [seen for p in job.processes if not p.watched for seen in _from_series(job, p)]
+    from_looks = [seen for p in job.processes if not p.shows.every_wait for seen in _from_series(job, p)]
     if job.evidence.known_stalled:
-        _find_waits_for_gpus(job, unwatched)
-    yield from unwatched
+        _find_waits_for_gpus(job, from_looks)
+    yield from from_looks
     for process in job.processes:
-        if process.watched and not process.gone:
+        if process.shows.every_wait and not process.gone:
             yield from _between_stamps(job, process)
 
 
@@ -58,7 +58,7 @@ def _find_waits_for_gpus(job: Job, observations: list[Observation]) -> None:
 
 
 def _between_stamps(job: Job, process: ProcessView) -> Iterator[Observation]:
-    """The hooks stamp a watched process's communication, so its stack adds only waits that have no stamp."""
+    """For a process whose record has every wait for a peer. Its stack adds only the other waits."""
     since, until = process.moment(process.quiet_since), process.moment(process.now)
     if (stack := process.stack()) and stack.frames:
         seen = _at(Actor.host(process), stack, job, since, until)

@@ -12,13 +12,13 @@ from wedgewatch.evidence.history import Wait
 def observe(job: Job) -> Iterator[Observation]:
     first_reads: dict[str, float] = {}
     for process in job.processes:
-        if process.watched:
+        if process.shows.timeline:
             first_reads[process.host] = min(first_reads.get(process.host, process.now), process.now)
     for process in job.processes:
         waits = {thread: wait for thread, wait in process.stamped_waits.items() if wait.op.kind != "span"}
         for wait in waits.values():
             until = process.now
-            if wait.op.kind == "waiting" and process.watched:
+            if wait.op.kind == "waiting" and process.shows.timeline:
                 # Rings are read in turn. Counts vouch for torch's waits, but this one must span all reads.
                 until = first_reads[process.host] - max(job.oldest_news - process.lag, 0.0)
             yield _in_call(process, wait, process.moment(until))
@@ -35,7 +35,9 @@ def observe(job: Job) -> Iterator[Observation]:
 
 
 def _in_call(process: ProcessView, wait: Wait, until: Moment) -> Observation:
-    reported = not process.watched  # a log or another tool says so, once the wait has become a complaint
+    reported = (
+        not process.shows.timeline
+    )  # a log or another tool says so, once the wait has become a complaint
     return Observation(
         Actor(process, wait.thread),
         "idle" if wait.op.kind == "idle" else "waiting",

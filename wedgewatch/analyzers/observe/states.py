@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from wedgewatch.analyzers.job.job import Job
+from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Actor, Basis, Observation, State
 
 
@@ -10,7 +11,10 @@ def observe(job: Job) -> Iterator[Observation]:
     for process in job.processes:
         state: State = "gone" if process.gone else "stopped" if process.stopped else "frozen"
         if state != "frozen" or process.silent:
-            # Without a heartbeat, a state is one look at the process, as a stack is.
-            basis = Basis.STAMP if process.watched else Basis.LOG_LINE if process.gone else Basis.STACK
             for thread in {process.working_thread, *process.stamped_waits}:
-                yield Observation(Actor(process, thread), state, basis)
+                yield Observation(Actor(process, thread), state, basis_of(process))
+
+
+def basis_of(process: ProcessView) -> Basis:
+    """What it rests on that a process can't act. Without a heartbeat, a stop is one look, as a stack is."""
+    return Basis.STAMP if process.shows.timeline else Basis.LOG_LINE if process.gone else Basis.STACK

@@ -72,7 +72,7 @@ class Stream:
     def _from_count(self) -> Op:
         group, kind, peer = self.queue
         name = UNKNOWN_OP if kind == "collective" else kind
-        posted = self.process.quiet_since if self.process.watched else 0.0
+        posted = self.process.quiet_since if self.process.shows.timeline else 0.0
         return Op(name, kind, group, self.next, peer, state="enqueued", posted=posted, uneven=True)  # type: ignore[arg-type]
 
     @property
@@ -99,7 +99,7 @@ class Stream:
         process, op, recording = self.process, self.op, self.process.recording
         dated = op.posted and not recording.timeless
         since = process.moment(max(op.posted, recording.device_moved_at)) if dated else None
-        basis = Basis.STAMP if process.watched and not self.view.native else Basis.COUNTER
+        basis = Basis.STAMP if process.shows.timeline and not self.view.native else Basis.COUNTER
         return Observation(self.actor, "waiting", basis, since, process.moment(process.now), op, op.site)
 
     def unfinished(self) -> Iterator[Op]:
@@ -251,7 +251,10 @@ class Streams:
         return stream.view if kind == "collective" else (stream.view, ends if kind == "send" else ends[::-1])
 
     def _streams_of(self, process: ProcessView) -> Iterator[Stream]:
-        recording, current = process.recording, not (process.silent or (process.watched and process.gone))
+        recording, current = (
+            process.recording,
+            not (process.silent or (process.shows.timeline and process.gone)),
+        )
         views = {
             g.name: view for g in recording.groups if (view := self._job.view(process, g.name)) in self.views
         }
@@ -289,7 +292,7 @@ class Streams:
         latest = min(stream.enqueued, stream.reach.ahead_from - 1)
         is_known = stream.counted or stream.reach.may_have_reached or latest < stream.enqueued
         done = max(stream.completed or 0, 0 if is_known else by_all - FURTHEST_BEHIND)
-        if stream.process.watched and done > by_all:
+        if stream.process.shows.every_wait and done > by_all:
             # The count follows the op that completed last, which may have overtaken one that nobody awaits.
             overtaken = stream.ops.get(by_all + 1)
             if (
@@ -439,7 +442,7 @@ def _may_keep_from(other: Stream, op: Op) -> bool:
 
 def last_sync(process: ProcessView) -> int:
     """The number of the last stamp that shows its GPU to have finished all the ops that were waited for."""
-    for op in reversed(process.recording.ops[-FURTHEST_BEHIND:] if process.watched else ()):
+    for op in reversed(process.recording.ops[-FURTHEST_BEHIND:] if process.shows.every_wait else ()):
         whole_stream = op.kind == "sync" and (op.name in DEVICE_SYNCS or op.name.startswith("Tensor."))
         if op.state == "done" and (whole_stream or (op.name == "barrier" and op.stream is not None)):
             return op.number

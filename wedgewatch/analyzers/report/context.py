@@ -42,7 +42,7 @@ def add(waits: Waits, clocks: list[Clock], finding: Finding) -> list[str]:
         finding.evidence += probes.races(job) if is_wedge else []
         finding.evidence += probes.snapshot_lines(job)
         finding.evidence += _wedge_lines(waits, clocks, finding)
-        has_histories = job.watched or job.dumps or not job.evidence.logged_ops  # a log has only the last op
+        has_histories = job.shows.every_op or not job.evidence.logged_ops  # a log has only the last op
         finding.ruled_out += filter(
             None, [comparison.identical if has_histories else "", _nobody_gone(waits)]
         )
@@ -114,7 +114,7 @@ def _stack_lines(waits: Waits) -> list[str]:
     """Where the processes are of which there are only stacks, the largest group first."""
     alike: dict[str, list[ProcessView]] = {}
     for process in waits.job.processes:
-        if process.needed and not process.watched and process.series.stack:
+        if process.needed and not process.shows.every_wait and process.series.stack:
             seen = waits.seen[Actor.host(process)]
             alike.setdefault(doing_of(seen) + at(seen.site), []).append(process)
     lines = []
@@ -133,7 +133,7 @@ def _stacks_to_take(waits: Waits, finding: Finding) -> list[str]:
     job = waits.job
     with_stacks = [process for process in job.ranks if process.series.stack]
     if any(process.recorded for process in job.processes):
-        return job.dumps.gaps if job.dumps else []
+        return job.lineup.gaps
     if undecided.is_over(job) or job.evidence.runs > 1:
         return []
     if not job.processes and job.evidence.tokens:
@@ -195,11 +195,12 @@ def _gaps(waits: Waits) -> list[str]:
     lines = [f"{text} ({who(processes)})" for text, processes in off.items()]
     elsewhere, ops = job.evidence.elsewhere, job.evidence.logged_ops
     ranked = [process for process in job.processes if process.rank is not None]
-    sized = any(op.group_size or op.peers for op in ops) or any(p.info.world_size for p in ranked)
-    if ops and ranked and not sized:
+    if ops and ranked and not job.size_is_stated:
         lines.append(f"the number of ranks: one above {ranked[-1].rank} that logged nothing can't be seen")
     if job.unseen:
-        why = "on another host, not hooked, or not started" if job.watched else "no log line, dump or stack"
+        why = "no log line, dump or stack"
+        if job.shows.whole_host:
+            why = "on another host, not hooked, or not started"
         if elsewhere and elsewhere.overall:
             why = "on other hosts, where the host that reads them all finds no wedge"
         lines.append(f"the record of {who(job.unseen)}: {why}")

@@ -49,7 +49,7 @@ def describe(waits: Waits, finding: Finding) -> list[ProcessVerdict]:
                 [peer.id for peer in waiting.peers.absent] if waiting.peers.known or troubled else []
             )
         held_up = waiting and (waiting.frozen or waiting.failed or waiting.peers in on_culprit)
-        is_waiter = (troubled and held_up) or (waiting and waiting.seen.timed_out and not job.watched)
+        is_waiter = (troubled and held_up) or (waiting and waiting.seen.timed_out and not job.shows.timeline)
         role: Role = "culprit" if process in culprits else "waiter" if is_waiter else "bystander"
         site = finding.sites.get(process) or (blocked and blocked.site) or where(Actor.host(process))
         lines.append(
@@ -102,7 +102,7 @@ def _state(waits: Waits, process: ProcessView, blocked: Blocked | None) -> str:
         return "failed" if blocked.failed else "waiting"
     if seen.state == "idle" or not process.known:
         return seen.state
-    if seen.state == "parked" and not process.watched:
+    if seen.state == "parked" and not process.shows.every_wait:
         return "blocked"
     return "silent" if process.silent else "running"
 
@@ -111,14 +111,16 @@ def _doing(waits: Waits, process: ProcessView, blocked: Blocked | None) -> str:
     stamp = process.stamped_waits.get(process.working_thread)
     if blocked and blocked.peers is not waits.unnamed:
         return f"{'failed ' if blocked.failed else ''}in {wait_name(waits.job, blocked, brief=True)}"
-    if not process.watched and (blocked or process.series.stack) and not process.gone:
+    if not process.shows.every_wait and (blocked or process.series.stack) and not process.gone:
         return doing_of(waits.seen[Actor.host(process)])
     if stamp and stamp.op.kind in ("idle", "span"):
         return f"in {stamp.op.name}"
     last = process.recording.ops[-1] if process.recording.ops else None
     if last is None:
         return ""
-    recent = process.watched and process.age(last.ended or last.posted) < FROZEN_AFTER and not process.gone
+    recent = (
+        process.shows.timeline and process.age(last.ended or last.posted) < FROZEN_AFTER and not process.gone
+    )
     return "between ops" if recent else f"after {op_name(waits.job, process, last, brief=True)}"
 
 

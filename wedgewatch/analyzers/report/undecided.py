@@ -42,7 +42,7 @@ class _Words(NamedTuple):
 
 def reword(finding: Finding, waits: Waits) -> None:
     job = waits.job
-    if job.watched or job.evidence.routine or job.evidence.tokens:
+    if job.shows.timeline or job.evidence.routine or job.evidence.tokens:
         return
     if finding.cause is causes.LOST_LINK:
         finding.ruled_out.append("A plain wait for a late rank: that keeps its connections.")
@@ -64,7 +64,7 @@ def is_over(job: Job) -> bool:
     ended = (
         job.evidence.logged_ops or job.logged("exit") or job.logged("watchdog_stuck") or job.logged("store")
     )
-    return not job.watched and bool(ended or errors or job.logged("timeout"))
+    return not job.shows.timeline and bool(ended or errors or job.logged("timeout"))
 
 
 def _cancelled(waits: Waits) -> _Words | None:
@@ -153,7 +153,7 @@ def _dump_signal(waits: Waits) -> _Words | None:
     job = waits.job
     heard = [process for _, process in job.logged("dump_signal") if process]
     if not (
-        heard or any(process.recording.groups for process in job.processes if not process.recording.saved)
+        heard or any(process.recording.groups for process in job.processes if not process.shows.every_op)
     ):
         return None
     first = logs.timed_out_first(job)

@@ -37,8 +37,9 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
     involved = dict.fromkeys(chain(processes, *map(waits.streams.partners, processes)))
     if rests_on_gpus and (busy := devices.computing(waits, involved)):
         return devices.describe_computing(waits, busy, on_cycle) if stalled else None
-    unaligned = waits.job.dumps.unaligned if waits.job.dumps else set()
-    if any(blocked.op.kind in OPPOSITE and blocked.op.group in unaligned for blocked in on_cycle):
+    if any(
+        blocked.op.kind in OPPOSITE and blocked.op.group in waits.job.lineup.unaligned for blocked in on_cycle
+    ):
         summary = f"{who(processes)} wait for each other, or the GPU of one of them has failed"
         missing = "the start of the dumps, which would show which send belongs to which receive"
         return Finding(
@@ -61,7 +62,7 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
     else:
         lead = f"{who(processes)} have waited {lasted} for each other"
     unsampled = rests_on_gpus and not devices.are_sampled(waits, processes)
-    may_be_buffered = any(b.stream and b.process.watched and b.op.kind == "send" for b in on_cycle)
+    may_be_buffered = any(b.stream and b.process.shows.timeline and b.op.kind == "send" for b in on_cycle)
     finding = Finding(
         causes.CYCLE,
         sentence(f"{lead}: {fold_waits(waits.job, on_cycle, first=set(culprits))}"),
@@ -133,7 +134,7 @@ def _absence_is_assumed(waits: Waits, blocked: Blocked) -> bool:
     """A peer tells only of another op on its GPU, so it may just as well have finished this one."""
     view = blocked.peers.view
     return view is not None and any(
-        peer not in view.parts and not (peer.watched or peer.recording.saved) and waits.streams.busy(peer)
+        peer not in view.parts and not peer.shows.every_op and waits.streams.busy(peer)
         for peer in blocked.peers.absent
     )
 

@@ -14,6 +14,7 @@ from wedgewatch.analyzers.job.timeline import (
     Moment,
     surely_before,
 )
+from wedgewatch.analyzers.observe import states
 from wedgewatch.analyzers.observe.observation import Actor, Basis
 from wedgewatch.analyzers.report import training_advice
 from wedgewatch.analyzers.report.phrases import at, fold_waits, op_name, sentence, verb, who
@@ -43,7 +44,7 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
     gone = [process for process in job.processes if process.gone and process.needed]
     if not gone:
         return _lost_peers(waits)
-    if not job.watched and job.has_ended and len(gone) > 1:
+    if job.has_ended and len(gone) > 1 and not job.shows.timeline:
         return None  # nothing says which went first
     failures = sorted(
         filter(None, (failure_of(waits, process) for process in job.processes)), key=lambda f: -f.at.ago
@@ -63,7 +64,7 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
     missed = [
         process
         for process in candidates
-        if process in accused or _is_awaited(waits, process) or not process.watched
+        if process in accused or _is_awaited(waits, process) or not process.shows.timeline
     ]
     missed = missed or _leaving_work_pending(job, candidates, clocks)
     if not any(clock.pending for clock in clocks) and (
@@ -242,7 +243,7 @@ def _lost_by_a_server(job: Job, candidates: list[ProcessView], closings: list[fl
     """
     if lost := [process for process in _found_dead(job) if process in candidates]:
         return lost
-    parts = [process for process in job.processes if process.info.role and process.watched]
+    parts = [process for process in job.processes if process.info.role]
 
     def went_unasked(process: ProcessView) -> bool:
         went = process.last_moment
@@ -321,7 +322,7 @@ def _advice(job: Job, process: ProcessView, cause: Cause) -> tuple[str, ...]:
 
 def _describe(waits: Waits, first: list[ProcessView], failures: list[Failure], has_work: bool) -> Finding:
     job, process = waits.job, first[0]
-    status, raised = process.info.status, process.recording.raised
+    status, raised, basis = process.info.status, process.recording.raised, states.basis_of(process)
     if process.recording.exit == "failed" and raised:
         cause, fate = causes.DIED_OF_EXCEPTION, f"died of {raised[0].text}{at(raised[0].site)}"
     elif process.recording.exit:
@@ -332,7 +333,7 @@ def _describe(waits: Waits, first: list[ProcessView], failures: list[Failure], h
         cause, fate = causes.KILLED, f"{verb(first, 'was', 'were')} killed by {status.exit_signal}"
     elif status and status.exit_code:
         cause, fate = causes.EXITED, f"exited with code {status.exit_code}"
-    elif not process.watched:
+    elif not process.shows.timeline:  # a clean exit would look the same
         cause, fate = causes.EXITED, f"{verb(first, 'is', 'are')} gone"
     else:
         cause, fate = causes.KILLED, f"{verb(first, 'is', 'are')} gone, with no clean exit"
@@ -346,17 +347,15 @@ def _describe(waits: Waits, first: list[ProcessView], failures: list[Failure], h
             f" {op_name(job, other, op)}{at(op.site)}"
         )
     else:
-        effect = fold_waits(job, waiting, most=1) or (
-            "work is pending" if process.watched and has_work else ""
-        )
+        effect = fold_waits(job, waiting, most=1) or ("work is pending" if has_work else "")
     # A mismatch can kill a rank, and only the ring of the other side would show it.
     inside = [b.peers.view for dead in first for b in waits.of[dead] if b.peers.view]
     return Finding(
         cause,
         sentence("; ".join(filter(None, (f"{who(first)} {fate}", effect)))),
         first,
-        "state" if process.watched or job.evidence.known_stalled else None,
-        basis=Basis.STAMP if process.watched else Basis.LOG_LINE,
+        "state" if basis == Basis.STAMP or job.evidence.known_stalled else None,
+        basis=basis,
         conclusive=True,
         advice=_advice(job, process, cause),
         unconfirmed=any(view.has_unseen for view in inside),

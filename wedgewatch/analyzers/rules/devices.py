@@ -120,7 +120,7 @@ def _odd_ones(waits: Waits, inside: list[Blocked], some_spin: bool) -> tuple[str
 
 def _nobody(waits: Waits, shown: list[Blocked], some_spin: bool) -> Finding:
     calls = [blocked.call for blocked in shown if blocked.call.kind in ("sync", "replay")]
-    in_sync = any(call.name not in (LAUNCH, IN_TORCH) for call in calls) and waits.job.watched
+    in_sync = any(call.name not in (LAUNCH, IN_TORCH) for call in calls) and waits.job.shows.every_wait
     spin = ", while the GPUs spin" if some_spin else ""
     return Finding(
         causes.HOST_SYNC if in_sync else causes.BELOW_PYTHON,
@@ -131,7 +131,7 @@ def _nobody(waits: Waits, shown: list[Blocked], some_spin: bool) -> Finding:
 def _may_be_one_long_kernel(waits: Waits, shown: list[Blocked], odd: list[ProcessView]) -> bool:
     if any(blocked.seen.timed_out for blocked in shown) or any(waits.seen[Actor.gpu(p)].error for p in odd):
         return False
-    if not waits.job.watched and waits.job.logged("stall"):  # the engine's own timeout has passed
+    if waits.job.logged("stall"):  # the engine's own timeout has passed
         return False
     recent = (op for blocked in shown for op in blocked.process.recording.ops[-8:])
     return any(blocked.on_gpu for blocked in shown) or any(op.state == "enqueued" for op in recent)

@@ -23,7 +23,7 @@ MOST_OPS_SHOWN = 6
 def is_turning(actor: Actor, window: float) -> bool:
     """Whether the thread finished ops all through the last `window` seconds."""
     process = actor.process
-    if not process.watched:
+    if not process.shows.timeline:
         return False
     recent = process.unbroken_ops
     ends = []

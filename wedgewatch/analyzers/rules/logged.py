@@ -14,8 +14,8 @@ from wedgewatch.evidence.logs import Logged
 
 
 def refine(finding: Finding, waits: Waits, stalled: bool) -> Finding:
-    """Returns a better finding, or the same one."""
-    if waits.job.watched or finding.cause.kind in ("healthy", "idle", "dead_rank"):
+    """Returns a better finding, or the same one. A timeline overrules the logs, whose lines may be old."""
+    if waits.job.shows.timeline or finding.cause.kind in ("healthy", "idle", "dead_rank"):
         return finding
     for rule in (_raised, _watchdog_stuck, _lost_link, _no_answer, _behind_a_build_lock, _more_members):
         if better := rule(finding, waits, stalled):
@@ -111,9 +111,9 @@ def _lost_link(finding: Finding, waits: Waits, stalled: bool) -> Finding | None:
 def _more_members(finding: Finding, waits: Waits, stalled: bool) -> Finding | None:
     """All ranks that are known timed out in one op, but the group may have more, which logged nothing."""
     job, ops = waits.job, waits.job.evidence.logged_ops
-    if finding.cause is not causes.BELOW_PYTHON or not ops or any(op.group_size or op.peers for op in ops):
+    if finding.cause is not causes.BELOW_PYTHON or not ops:
         return None
-    if job.dumps or job.evidence.ras or any(p.info.world_size or p.info.dumps for p in job.ranks):
+    if job.size_is_stated or any(process.info.dumps for process in job.ranks):
         return None
     them = [blocked.process for blocked in waits.blocked.values() if blocked.seen.timed_out]
     finding.unconfirmed = True

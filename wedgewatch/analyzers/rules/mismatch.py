@@ -68,7 +68,7 @@ def _first_unfinished_split(view: GroupView, seq: int) -> Split | None:
     oldest = max(min(part.finished for part in view.parts.values()) + 1, seq - MOST_IN_FLIGHT)
     for earlier in filter(None, (alignment.split_at(view, number) for number in range(oldest, seq))):
         for process, op in (pair for side in earlier.sides for pair in side.items()):
-            if process.watched and op.stream is None and op.state != "done" and (latest or process.gone):
+            if op.stream is None and op.state in ("open", "failed") and (latest or process.gone):
                 return earlier
     return latest
 
@@ -89,7 +89,8 @@ def _judge(waits: Waits, split: Split, in_op: list[Blocked], stalled: bool) -> F
         or any(blocked.certainty == Certainty.SURE for blocked in in_op)
     )
     by_state = proven and (settled or bool(crashed))
-    if not (by_state or stalled):
+    can_look_again = all(process.shows.timeline for process in processes)
+    if can_look_again and not (by_state or stalled):
         return None
     # NCCL lets some differences pass, and then only a long kernel ahead of the op keeps it from finishing.
     on_gpu = any(blocked.stream for blocked in in_op)

@@ -26,9 +26,9 @@ def describe(waits: Waits, clocks: list[Clock]) -> Finding:
         return disagreement
     if job.paused:
         summary = "Every process of the job is stopped: it has been paused."
-        return Finding(causes.PAUSED, summary, unconfirmed=not job.watched)
-    if not job.watched:
-        return _from_metrics(clocks[0]) or _from_dumps(waits) or _idle_ranks(waits) or _undecided(waits)
+        return Finding(causes.PAUSED, summary, unconfirmed=not job.shows.whole_host)
+    if not job.shows.timeline:
+        return _from_metrics(clocks[0]) or _from_histories(waits) or _idle_ranks(waits) or _undecided(waits)
     if busy := [clock for clock in clocks if clock.pending]:
         return _with_work(
             waits, max(busy, key=lambda clock: -1.0 if clock.grace else clock.stalled_for or 0.0)
@@ -125,10 +125,10 @@ def _from_metrics(clock: Clock) -> Finding | None:
     return None
 
 
-def _from_dumps(waits: Waits) -> Finding | None:
+def _from_histories(waits: Waits) -> Finding | None:
     job = waits.job
     # A rank can hang where a record of ops sees nothing, so stacks have the last word.
-    if job.dumps is None or any(process.info.dumps or process.info.profile for process in job.processes):
+    if not job.shows.every_op or any(process.info.dumps or process.info.profile for process in job.processes):
         return None
     if waits.blocked:
         shown = fold_waits(
@@ -149,7 +149,7 @@ def _from_dumps(waits: Waits) -> Finding | None:
         )
     if job.unseen or not any(process.recording.ops for process in job.processes):
         return Finding(causes.NO_OPS, "These dumps hold no pending op.")
-    ranks = count(len(job.dumps.processes), "rank")
+    ranks = count(len(job.lineup.processes), "rank")
     summary = f"Every op in the dumps of {ranks} has finished, and no rank is behind."
     return Finding(causes.NOTHING_PENDING, summary, unconfirmed=True)
 

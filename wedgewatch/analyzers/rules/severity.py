@@ -37,7 +37,7 @@ class Activity:
 def activity(waits: Waits, clock: Clock) -> Activity:
     """Any free process counts: a parked one may be waiting for its result, in a way that nothing shows."""
     live = [process for process in clock.processes if process in waits.working and not process.gone]
-    ends = [actor.process for actor in waits.ends(live) if actor.process.watched and not actor.process.gone]
+    ends = [actor.process for actor in waits.ends(live) if actor.process.known and not actor.process.gone]
     everyone = [p for p in dict.fromkeys([*live, *ends]) if waits.seen[Actor.host(p)].state != "idle"]
     free = [process for process in everyone if not work.is_held_up(waits, process)]
     quiet = (min(work.since_work(waits, process), work.since_op(process)) for process in everyone)

@@ -15,7 +15,7 @@ HEARD_FOR_EACH_SILENT = 2  # ranks, at the least
 def silent_ranks(waits: Waits, unseen_ends: list[ProcessView]) -> list[ProcessView]:
     """The unseen ranks that the others' complaints point at."""
     job = waits.job
-    if job.watched:  # a rank without a ring may be on another host
+    if job.shows.whole_host:  # then an unseen rank is on another host, where it may have complained
         return []
     if job.logged("repeats_dropped"):  # a rank may have complained unheard
         return _only_one_missing(waits, unseen_ends)
@@ -39,10 +39,7 @@ def _among_timeouts(waits: Waits, unseen_ends: list[ProcessView]) -> list[Proces
 
 def _beyond(waits: Waits, size: int) -> int:
     """The members that a group probably has above the highest that logged: hardly any has 5 or 7."""
-    job = waits.job
-    stated = job.dumps or any(process.info.world_size for process in job.ranks)
-    stated = stated or any(op.group_size or op.peers for op in job.evidence.logged_ops)
-    return -size % 4 if size % 2 and size > 4 and not stated else 0
+    return -size % 4 if size % 2 and size > 4 and not waits.job.size_is_stated else 0
 
 
 def _before_waiting_stages(waits: Waits, unseen_ends: list[ProcessView]) -> list[ProcessView]:
@@ -54,11 +51,11 @@ def _before_waiting_stages(waits: Waits, unseen_ends: list[ProcessView]) -> list
 
 
 def _only_one_missing(waits: Waits, unseen_ends: list[ProcessView]) -> list[ProcessView]:
-    """The one rank that left no dump, if every wait ends there. Of several, any could be a mere waiter."""
+    """The one rank that left no history, if every wait ends there. Of several, any could be a mere waiter."""
     job = waits.job
-    dumped = job.dumps.processes if job.dumps else []
-    all_wait = len(dumped) >= HEARD_FOR_EACH_SILENT and all(map(waits.holding_up, dumped))
-    ends = {actor.process for actor in waits.ends(dumped)} if all_wait else set()
+    heard = job.lineup.processes
+    all_wait = len(heard) >= HEARD_FOR_EACH_SILENT and all(map(waits.holding_up, heard))
+    ends = {actor.process for actor in waits.ends(heard)} if all_wait else set()
     return unseen_ends if len(job.unseen) == 1 and ends == set(job.unseen) else []
 
 

@@ -30,8 +30,9 @@ def explain(waits: Waits, clock: Clock) -> Finding:
         or stall.moving_gpus()
         or stall.last_resort()
     )
-    # Only the clock of a job that is watched can raise an alarm with no wedge to show for it.
-    finding.alarm = "progress_clock" if waits.job.watched or finding.cause.kind != "inconclusive" else None
+    # Only a clock that has been seen to run can raise an alarm with no wedge to show for it.
+    is_alarm = waits.job.shows.timeline or finding.cause.kind != "inconclusive"
+    finding.alarm = "progress_clock" if is_alarm else None
     # With nobody waiting on a rank and no stack of it, nothing shows that it isn't waiting itself.
     guessed = finding.cause in (causes.STUCK, causes.BUSY) and not any(p.info.dumps for p in finding.culprits)
     finding.unconfirmed |= bool(stall.unseen) or (guessed and not stall.ends)
@@ -46,7 +47,9 @@ class _Stall:
         self.window = min(clock.stalled_for or clock.stall_after, clock.stall_after)
         self.ends = waits.ends(clock.processes)
         self.unseen = [actor for actor in self.ends if not actor.process.known]
-        hosts = [Actor.host(p) for p in clock.processes if p.watched and not p.gone and p in waits.working]
+        hosts = [
+            Actor.host(p) for p in clock.processes if p.shows.timeline and not p.gone and p in waits.working
+        ]
         threads = dict.fromkeys(actor for actor in (*hosts, *self.ends) if actor.queue is None)
         self.turning = {actor: None for actor in threads if livelock.is_turning(actor, self.window)}
         self._waiting = waits.graph(Certainty.POSSIBLE).targets
@@ -85,7 +88,8 @@ class _Stall:
     @cached_property
     def _inside(self) -> list[Blocked]:
         own = (b.actor for process in self.clock.processes for b in self.waits.holding_up(process))
-        streams = [a for a in own if a not in self._waiting and (a.queue or not a.process.watched)]
+        # A record of every wait also has those of threads that only listen.
+        streams = [a for a in own if a not in self._waiting and (a.queue or not a.process.shows.every_wait)]
         actors = dict.fromkeys([*self.ends, *self.unblocked, *streams])
         return [
             self.waits.blocked[actor] for actor in actors if self._is_inside(actor) and not actor.process.gone
@@ -111,9 +115,10 @@ class _Stall:
 
     def _waits_outside(self, actor: Actor) -> bool:
         """It is in an op of a group that reaches beyond the job's world, such as to a trainer."""
-        process, call = actor.process, self.waits.seen[actor].call
+        process, seen = actor.process, self.waits.seen[actor]
+        call = seen.call
         strange = {group.name for group in process.recording.groups if not group.members}
-        is_waiting = process.watched and self.waits.seen[actor].state == "waiting" and not process.silent
+        is_waiting = seen.basis == Basis.STAMP and seen.state == "waiting" and not process.silent
         return is_waiting and call is not None and call.kind in COMMUNICATION and call.group in strange
 
     def outside_peers(self) -> Finding | None:
@@ -208,7 +213,7 @@ class _Stall:
 
         One that is in a sync or a launch may only have been held up earlier than they were.
         """
-        behind = [actor for actor in self.unblocked if actor.process.id in self.waits.job.ras.behind]
+        behind = [actor for actor in self.unblocked if actor.process.launched_less]
         late = [actor for actor in behind if self.waits.seen[actor].state in ("idle", "parked")]
         if not (late and self._inside):
             return None
@@ -232,11 +237,13 @@ class _Stall:
 
     def last_resort(self) -> Finding:
         awaited = [
-            a for a in self.ends if a.process.watched and a.queue is None and a.process in self.waits.lacked
+            a
+            for a in self.ends
+            if a.process.shows.timeline and a.queue is None and a.process in self.waits.lacked
         ]
         if last := awaited or self._stuck(self._workers) or self._stuck(self.unblocked):
             return stragglers.describe(self.waits, last, "progress_clock")
-        if not self.waits.job.watched:
+        if not self.waits.job.shows.every_wait:
             return Finding(causes.NO_RINGS, "The logs show that work was stuck, but not where it began.")
         summary = f"Work has been pending for {duration(self.window)}, but every process waits for new work."
         return Finding(causes.LOST_WORK, summary)

@@ -85,7 +85,7 @@ def _at_a_prompt(actor: Actor) -> Reason | None:
 def _note_missed_meeting(waits: Waits, process: ProcessView, reason: Reason) -> None:
     """Its peers wait in a group that it has not come to create. NCCL's wait only in the group's first op."""
     views = (peers.view for peers in waits.waited_on.get(process, ()))
-    if process.watched and (
+    if process.shows.every_op and (
         view := next((each for each in views if each and process not in each.parts), None)
     ):
         call = "init_process_group" if view.is_world else "new_group"
@@ -158,11 +158,11 @@ def _trail(process: ProcessView, thread: int | None) -> list[SampledStack]:
 
 def _unknown(waits: Waits, actor: Actor) -> Reason | None:
     process = actor.process
-    if process.unseen and waits.job.watched:
+    if process.unseen and waits.job.shows.whole_host:
         return Reason(causes.NEVER_ARRIVED, "yet to arrive")
     if not process.known:
         return Reason(causes.ABSENT, "absent, and has left no record")
-    if not process.watched and waits.seen[actor].state == "unknown":
+    if waits.seen[actor].blank:
         return Reason(causes.ABSENT, "absent, and last seen" if where(actor) else "absent")
     return None
 
@@ -243,8 +243,7 @@ def _in_its_thread(waits: Waits, actor: Actor) -> Reason:
     if (_is_all_over(samples) and not _has_come_to_rest(waits, actor, samples)) if samples else seen.moved:
         return Reason(causes.SLOW, "slow all over, and last seen")
     # Only a profile tells slow from stuck in a process that runs.
-    runs = process.state == "running" or (not process.watched and stack is not None and bool(stack.active))
-    return Reason(causes.BUSY, "busy") if runs and not samples else Reason(causes.STUCK, "stuck")
+    return Reason(causes.BUSY, "busy") if process.runs and not samples else Reason(causes.STUCK, "stuck")
 
 
 def _has_come_to_rest(waits: Waits, actor: Actor, samples: list[SampledStack]) -> bool:
@@ -306,8 +305,8 @@ def _activity(process: ProcessView, thread: int | None) -> str:
     # A dump also knows the kernel's side, which shows a lock that leaves no Python frame.
     stacks = [stack for dump in process.info.dumps if (stack := process.stack_in(dump, thread))]
     found = [frames.activity(stack) for stack in stacks]
-    # With hooks in, a futex below the program's own line is not one of torch's waits.
-    locked = process.watched and any(
+    # If it were one of torch's waits, a futex below the program's own line would have a record.
+    locked = process.shows.every_wait and any(
         "futex" in s.wchan and frames.user_frame(s) is s.frames[0] for s in stacks if s.frames
     )
     return next((doing for doing in found if doing != "compute"), "lock" if locked else "compute")

@@ -3,6 +3,7 @@
 from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.job import STOPPED_AFTER
 from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.observe import states
 from wedgewatch.analyzers.observe.observation import Actor, Basis
 from wedgewatch.analyzers.report.phrases import at, duration, sentence, verb, wait_name, who
 from wedgewatch.analyzers.rules import devices
@@ -28,7 +29,8 @@ def find_stopped(waits: Waits, clocks: list[Clock]) -> Finding | None:
         and (
             process in waits.waited_on
             or process in hungry
-            or (not process.watched and (process.needed or job.watched))
+            # With no timeline, nothing would show that it is missed.
+            or (not process.shows.timeline and (process.needed or job.shows.whole_host))
         )
     ]
     if not stopped:
@@ -42,12 +44,10 @@ def find_stopped(waits: Waits, clocks: list[Clock]) -> Finding | None:
                 ends.append(actor)
     finding = describe(waits, ends, "state")
     finding.conclusive = len(finding.culprits) == len(stopped)
-    finding.basis = min(
-        waits.seen[Actor.host(process)].basis if not process.watched else Basis.STAMP for process in stopped
-    )
+    finding.basis = min(map(states.basis_of, stopped))
     # An engine's gauges stay at zero when it is stopped while idle, and requests then hang unseen.
     needed_now = waits.blocked or job.evidence.pending or job.in_engine
-    if not job.watched and not (job.evidence.known_stalled or (job.evidence.routine and needed_now)):
+    if not (job.shows.timeline or job.evidence.known_stalled or (job.evidence.routine and needed_now)):
         finding.alarm = None
     return finding
 
@@ -56,7 +56,7 @@ def _is_stuck_elsewhere(waits: Waits, actor: Actor) -> bool:
     process = actor.process
     waits_too = actor in waits.blocked or waits.seen[actor].state == "idle"
     quiet = process.age(process.quiet_since) >= STOPPED_AFTER
-    return process.watched and quiet and not (waits_too or process.gone)
+    return process.shows.timeline and quiet and not (waits_too or process.gone)
 
 
 # A culprit that was found in one of these states stays at its line until it gets on.
@@ -68,7 +68,7 @@ _AT_ONE_LINE = {
 
 def stands_still(process: ProcessView, seconds: float, state: str, at_same_line: bool) -> bool:
     """Whether a culprit, which was found in `state` that many seconds ago, has not moved since."""
-    if process.gone or not process.watched:
+    if process.gone or not process.shows.timeline:
         return False
     if process.silent:
         return process.silence > seconds
@@ -101,7 +101,7 @@ def describe(waits: Waits, ends: list[Actor], alarm: Trigger | None, work_counts
         # Another of them may be waiting for this one's result, in a way that nothing shows.
         excused=causes.STOPPED not in found and bool(devices.computing(waits, culprits)),
         basis=weakest(waiters)
-        if all(process.known for process in culprits) or waits.job.watched
+        if all(process.known for process in culprits) or waits.job.shows.whole_host
         else Basis.SILENCE,
         unconfirmed=any(waits.seen[actor].moved for actor in ends),
         states={process: reason.cause.name for process, reason in reasons.items()},

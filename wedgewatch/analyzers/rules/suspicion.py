@@ -27,10 +27,8 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
     job = waits.job
     if job.paused:
         return None
-    if not job.watched:
-        return _from_repeated_looks(waits, clocks[0])
-    if unmet := _unmet_at_start(waits, clocks):
-        return unmet
+    if finding := _unmet_at_start(waits, clocks) or _from_repeated_looks(waits, clocks[0]):
+        return finding
     if job.evidence.trigger != "manual":  # only somebody who asks wants a guess
         return None
     if busy := [clock for clock in clocks if clock.pending]:
@@ -97,15 +95,16 @@ def _without_a_feed(waits: Waits, clock: Clock) -> Finding | None:
 
 
 def _from_repeated_looks(waits: Waits, clock: Clock) -> Finding | None:
+    """For waits that name no peer, and have no known length."""
     job = waits.job
     waiting = [blocked for blocked in waits.blocked.values() if blocked.peers is waits.unnamed]
-    if clock.coarse and (clock.progress_age == 0 or not clock.pending):
+    if not waiting or clock.progress_age < SUSPICIOUS_AFTER or (clock.fed and not clock.pending):
         return None
     spin = len(devices.spinning(waits, job.ranks)) == len(job.ranks)
     if job.evidence.routine and not spin and _may_be_well(waits, waiting):
         return None
-    if not (waiting and waits.unnamed.absent):
-        return all_waiting.find(waits, stalled=False) if waiting else None
+    if not waits.unnamed.absent:
+        return all_waiting.find(waits, stalled=False)
     outside = [waits.seen[Actor.host(process)] for process in waits.unnamed.absent]
     looks = min(seen.looks for seen in (*outside, *(blocked.seen for blocked in waiting)))
     parked = all(seen.state == "parked" for seen in outside)

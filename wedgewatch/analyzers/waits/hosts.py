@@ -35,7 +35,7 @@ class HostWaits:
         view = self._job.view(process, call.group)
         op = replace(call, seq=call.seq + view.shift(process)) if view and call.kind == "collective" else call
         on_host = self._host_peers.of(process, op)
-        if not (on_host.known or process.watched):
+        if not on_host.known and seen.basis < Basis.STAMP:
             return Blocked(seen, op, self.unnamed)
         if view not in self._streams.views or view is None or call.kind not in COMMUNICATION or seen.failed:
             return Blocked(seen, op, on_host, self._certainty(seen, op, on_host))
@@ -81,8 +81,10 @@ class HostWaits:
         holding = [stream for stream in busy if every_stream or stream.is_waited_for]
         if process in self._gpu_peers.behind:
             holding = [self._gpu_peers.behind[process]]
-        on_host = self._oldest_on_host(process) if call or process.recording.saved else None
-        if on_host and not (holding and process.watched):
+        # Where waits are not recorded, an unfinished op on the host has to stand for one.
+        every_wait = process.shows.every_wait
+        on_host = self._oldest_on_host(process) if call or not every_wait else None
+        if on_host and not (holding and every_wait):
             if call is None and not process.recording.timeless:
                 seen = dataclasses.replace(
                     seen, since=process.moment(on_host.posted), until=process.moment(process.now)
@@ -96,7 +98,7 @@ class HostWaits:
             return dataclasses.replace(self._behind(seen, stream, certainty), other_streams=tuple(others))
         if call is None:
             return None
-        if not process.watched:
+        if not every_wait:
             return Blocked(seen, call, self.unnamed) if waits else None
         if not waits and (seen.activity != "compute" or not self._may_have_kernels(process)):
             return None
@@ -134,7 +136,7 @@ class HostWaits:
             for g in recording.groups
             if (view := job.view(process, g.name)) and view not in self._streams.views
         }
-        ops = recording.ops if recording.saved else recording.ops[-RECENT_OPS:]
+        ops = recording.ops[-RECENT_OPS:] if process.shows.every_wait else recording.ops
         posted = (
             [op for op in ops if op.state == "open" and op.kind in COMMUNICATION and op.group in views]
             if views
@@ -152,7 +154,7 @@ class HostWaits:
                     return Op(
                         UNKNOWN_OP, "collective", name, view.entered_by_all + 1, state="open", uneven=True
                     )
-        return posted[0] if posted and recording.saved else None
+        return posted[0] if posted and not process.shows.every_wait else None
 
 
 def _first_of_each_cuda_stream(streams: list[Stream]) -> list[Stream]:

@@ -68,7 +68,7 @@ class Waits:
 
     def _name_the_unnamed(self, stuck: bool) -> None:
         """A wait that names nobody is for the ranks that don't wait, unless they outnumber the others."""
-        ranks = [process for process in self.job.ranks if process.known and not process.watched]
+        ranks = [process for process in self.job.ranks if process.known and not process.shows.every_wait]
         for actor in map(Actor.host, ranks):
             if stuck and (seen := self.seen[actor]).state == "idle":
                 self.blocked[actor] = Blocked(seen, Op("the wait for new work", "waiting"), self.unnamed)
@@ -91,9 +91,7 @@ class Waits:
             dropped = short or [
                 blocked
                 for blocked in guesses
-                if blocked.actor in awaited
-                and (blocked.process.watched or blocked.seen.state != "unknown")
-                and blocked.actor not in on_no_cycle
+                if blocked.actor in awaited and not blocked.seen.blank and blocked.actor not in on_no_cycle
             ]
             if not dropped:
                 return
@@ -108,7 +106,7 @@ class Waits:
     def _has_stopped_short(self, blocked: Blocked) -> bool:
         """Its host is unseen, but most peers with the same ops unfinished have enqueued more."""
         process = blocked.process
-        if process.watched or blocked.seen.state != "unknown" or blocked.stream is None:
+        if not blocked.seen.blank or blocked.stream is None:
             return False
         if any(peer.unseen for peer in blocked.peers.absent):  # that one explains it as well
             return False
@@ -266,7 +264,7 @@ class Waits:
     def principal(self, process: ProcessView) -> Blocked | None:
         """The wait to show for a process."""
         own = self.holding_up(process)
-        if not process.watched or self.seen[Actor.host(process)].state == "unknown":
+        if not process.shows.every_wait or self.seen[Actor.host(process)].state == "unknown":
             return self.blocked.get(Actor.host(process)) or (own[0] if own else None)
         return self.blocked.get(Actor.host(process)) or next((b for b in own if b.actor.queue is None), None)
 

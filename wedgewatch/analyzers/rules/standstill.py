@@ -1,4 +1,4 @@
-"""Whether saved records of ops show a job that stands still. Any running job has ops in flight."""
+"""Whether histories with no running clock show a job that stands still. Any running job has ops in flight."""
 
 from typing import NamedTuple
 
@@ -21,21 +21,21 @@ class Standstill(NamedTuple):
     moving: str = ""  # why the job seems to have been running
 
 
-def standstill(waits: Waits) -> Standstill:
-    dumps = waits.job.dumps
-    if dumps is None:
+def find(waits: Waits) -> Standstill:
+    lineup = waits.job.lineup
+    if not lineup.processes:
         return Standstill()
-    moving = dumps.moving or (_usual_lateness(waits) if _taken_at_any_moment(waits) else "")
+    moving = lineup.moving or (_usual_lateness(waits) if _taken_at_any_moment(waits) else "")
     waiting = {
         b.peers
-        for process in dumps.processes
+        for process in lineup.processes
         for b in waits.holding_up(process)
         if b.stream or not b.op.overtaken
     }
     lacks_a_rank = any(peer.known for peers in waiting for peer in peers.absent)
     far_behind = any(stream.enqueued > stream.next for stream in waits.gpu_peers.behind.values())
     shown = (
-        dumps.dated
+        lineup.dated
         or lacks_a_rank
         or far_behind
         or waits.stopped_short
@@ -45,10 +45,9 @@ def standstill(waits: Waits) -> Standstill:
 
 
 def add_doubts(finding: Finding, waits: Waits, found: Standstill) -> None:
-    """For a finding on dumps, where nothing else says that work was stuck."""
-    dumps = waits.job.dumps
+    """Says what the finding has assumed, where nothing else shows that work was stuck."""
     finding.evidence += filter(None, [found.moving])
-    if dumps and found.shown and not dumps.dated and finding.cause is not causes.MISMATCH:
+    if found.shown and not waits.job.lineup.dated and finding.cause is not causes.MISMATCH:
         finding.missing.append("the time of the dumps: the verdict takes it that the job was hanging by then")
         # A rank that was briefly late looks stuck.
         finding.unconfirmed |= finding.cause.kind == "straggler" and _taken_at_any_moment(waits)
@@ -56,7 +55,7 @@ def add_doubts(finding: Finding, waits: Waits, found: Standstill) -> None:
 
 def _taken_at_any_moment(waits: Waits) -> bool:
     job = waits.job
-    undated = job.dumps is not None and not job.dumps.dated and not any(p.info.dumps for p in job.processes)
+    undated = not job.lineup.dated and not any(process.info.dumps for process in job.processes)
     return undated and not any(view.backend.dumps_at_timeout for view in job.groups)
 
 
