@@ -5,11 +5,11 @@ pattern, which is stored once, and about which a question is answered once.
 """
 
 import struct
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import reduce
-from itertools import count, repeat
-from operator import attrgetter, getitem, iadd, is_
+from itertools import chain, compress, count, repeat
+from operator import attrgetter, getitem, iadd, is_, itemgetter
 from typing import Any, NamedTuple, TypeVar, overload
 
 from msgspec.structs import astuple
@@ -18,6 +18,7 @@ from wedgewatch.evidence.base import Data
 
 Row = TypeVar("Row", bound=Data)
 Key = TypeVar("Key", bound=Hashable)
+ROWS_AT_ONCE = 64  # most walks over the rows end within the first few
 
 
 class _Column(NamedTuple):
@@ -25,11 +26,13 @@ class _Column(NamedTuple):
     codes: Sequence[int] | None = None  # each row's index into `values`, unless that is its own place
     absent: bytes = b""  # marks the rows that have None
 
-    def at(self, places: Sequence[int]) -> Iterable[Any]:
+    def at(self, places: Sequence[int]) -> Sequence[Any]:
         if len(self.values) == 1:
-            return repeat(self.values[0], len(places))
+            return (self.values[0],) * len(places)
         values = _take(self.values, places if self.codes is None else _take(self.codes, places))
-        return map(getitem, zip(values, repeat(None)), _take(self.absent, places)) if self.absent else values
+        if self.absent and any(absent := _take(self.absent, places)):
+            return tuple(map(getitem, zip(values, repeat(None)), absent))
+        return values
 
 
 class _Columns(NamedTuple):
@@ -59,28 +62,33 @@ class Table(Sequence[Row]):
             else:
                 repeating[field] = values
         numbers = defaultdict[object, int](count().__next__)
-        patterns = packed(list(_take(numbers, zip(*repeating.values(), strict=True)))) or zeros
+        patterns = packed(list(map(numbers.__getitem__, zip(*repeating.values(), strict=True)))) or zeros
         for field, own in zip(repeating, zip(*numbers, strict=True), strict=True):
             by_field[field] = _Column(list(map({}.setdefault, own, own)), patterns)  # one object for equals
         return cls(_Columns(type(rows[0]), {f: by_field[f] for f in fields}, patterns), range(len(rows)))
 
-    def column(self, field: str) -> Iterable[Any]:
+    def column(self, field: str) -> Sequence[Any]:
         return self._columns.by_field[field].at(self._places)
 
-    def pick(self, indices: Iterable[int]) -> "Table[Row]":
-        return Table(self._columns, packed(list(_take(self._places, indices))))
+    def pick(self, indices: Sequence[int]) -> "Table[Row]":
+        return Table(self._columns, packed(_take(self._places, indices)))
 
-    def derive(self, function: Callable[[Row], Any]) -> Iterable[Any]:
-        patterns = list(_take(self._columns.patterns, self._places))
-        examples = dict(zip(patterns, self._places, strict=True))
-        return _take({pattern: function(self._row(place)) for pattern, place in examples.items()}, patterns)
+    def derive(self, function: Callable[[Row], Any]) -> Sequence[Any]:
+        """`function` of each row, called once for each pattern. It may read no varying field."""
+        patterns = _take(self._columns.patterns, self._places)
+        return _take({each: function(self._example(each)) for each in sorted(set(patterns))}, patterns)
 
     def split(self, key: Callable[[Row], Key]) -> "dict[Key, Table[Row]]":
         """The rows that have each key. The key may read no varying field."""
         parts = defaultdict[Key, list[int]](list)
-        for place, part in zip(self._places, self.derive(lambda row: parts[key(row)]), strict=True):
-            part.append(place)
+        deque(map(list.append, self.derive(lambda row: parts[key(row)]), self._places), maxlen=0)
         return {own: Table(self._columns, packed(places)) for own, places in parts.items()}
+
+    def _example(self, pattern: int) -> Row:
+        """A row of that pattern, whose varying fields mean nothing."""
+        make, by_field, patterns = self._columns
+        row: Row = make(*[values[pattern * (codes is patterns)] for values, codes, _ in by_field.values()])
+        return row
 
     def _row(self, place: int) -> Row:
         row: Row = self._columns.row(
@@ -91,11 +99,15 @@ class Table(Sequence[Row]):
         )
         return row
 
+    def _rows(self, start: int) -> Iterator[Row]:
+        places = self._places[start : start + ROWS_AT_ONCE]
+        return map(self._columns.row, *[each.at(places) for each in self._columns.by_field.values()])
+
     def __len__(self) -> int:
         return len(self._places)
 
     def __iter__(self) -> Iterator[Row]:
-        return map(self._columns.row, *map(self.column, self._columns.by_field))
+        return chain.from_iterable(map(self._rows, range(0, len(self), ROWS_AT_ONCE)))
 
     def __reversed__(self) -> Iterator[Row]:
         return iter(self[::-1])
@@ -110,9 +122,16 @@ class Table(Sequence[Row]):
         return self._row(self._places[index])
 
 
-def column(rows: Sequence[Row], field: str) -> Iterable[Any]:
+def column(rows: Sequence[Row], field: str) -> Sequence[Any]:
     """One field of each row, without making the rows of a table."""
-    return rows.column(field) if isinstance(rows, Table) else map(attrgetter(field), rows)
+    return rows.column(field) if isinstance(rows, Table) else tuple(map(attrgetter(field), rows))
+
+
+def select(rows: Sequence[Row], test: Callable[[Row], bool]) -> Sequence[Row]:
+    """The rows that pass a test, which may read no varying field."""
+    if isinstance(rows, Table):
+        return rows.pick(list(compress(count(), rows.derive(test))))
+    return list(filter(test, rows))
 
 
 def packed(numbers: Sequence[Any], formats: str = "BHIQq") -> Sequence[Any]:
@@ -126,10 +145,13 @@ def packed(numbers: Sequence[Any], formats: str = "BHIQq") -> Sequence[Any]:
     return numbers
 
 
-def _take(values: Any, places: Iterable[Any]) -> Iterable[Any]:
-    if isinstance(places, range) and places:
-        return values[places.start :: places.step][: len(places)]  # type: ignore[no-any-return]
-    return map(getitem, repeat(values), places)
+def _take(values: Any, places: Sequence[int]) -> tuple[Any, ...]:
+    if len(places) < 2:
+        return tuple(map(values.__getitem__, places))
+    if isinstance(places, range):
+        span = values[places.start : None if places.stop < 0 else places.stop : places.step]
+        return tuple(span.tolist() if isinstance(span, memoryview) else span)
+    return itemgetter(*places)(values)  # type: ignore[no-any-return]
 
 
 def _numbers(values: list[Any]) -> _Column:

@@ -74,8 +74,7 @@ def disagreements(job: Job) -> list[Disagreement]:
 def _all_but_times(process: ProcessView) -> list[object]:
     """Returns a process's calls without their times. Neighbours mostly match, and one is read for all."""
     fields = ("step", "digest", "name", "members", "strict")
-    columns = (list(column(process.recording.agreements, field)) for field in fields)
-    return [process.world, process.info.replica, *columns]
+    return [process.world, process.info.replica, *(column(process.recording.agreements, f) for f in fields)]
 
 
 def _calls_of(process: ProcessView) -> dict[tuple[str, tuple[int, ...]], dict[int, list[Agreement]]]:

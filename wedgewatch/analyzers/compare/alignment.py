@@ -1,12 +1,13 @@
 """Lines the ranks' histories up by group and sequence number, and finds where they differ."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, count
 from operator import ne
 
 from wedgewatch.analyzers.job.groups import GroupView
-from wedgewatch.analyzers.job.history import derive, signature
+from wedgewatch.analyzers.job.history import derive, numbers, signature
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.report.phrases import at, library_call, short_site, who
 from wedgewatch.evidence.history import UNKNOWN_OP, Op, element_size
@@ -99,12 +100,16 @@ def split_at(view: GroupView, seq: int) -> Split | None:
 
 def differing(view: GroupView, aspect: Callable[[Op], object]) -> set[int]:
     """The sequence numbers at which the members' ops differ in this aspect."""
-    seen: dict[int, object] = {}
+    codes = defaultdict[object, int](count().__next__)
+    # Most members have the same history, and one stands for them all.
+    histories = {
+        (numbers(ops), derive(ops, lambda op: codes[aspect(op)])) for ops in map(view.ops, view.parts)
+    }
+    seen: dict[int, int] = {}
     found: set[int] = set()
-    for ops in map(view.ops, view.parts):
-        own = derive(ops, aspect)
-        if (usual := list(map(seen.setdefault, ops, own))) != own:
-            found.update(compress(ops, map(ne, usual, own)))
+    for seqs, own in histories if len(histories) > 1 else ():
+        if (usual := tuple(map(seen.setdefault, seqs, own))) != own:
+            found.update(compress(seqs, map(ne, usual, own)))
     return found
 
 
@@ -117,10 +122,8 @@ def digest_split(view: GroupView) -> tuple[int, list[list[ProcessView]]] | None:
     """The earliest sequence number at which running digests can be compared, if they differ there."""
     if len(view.parts) < 2 or not view.exact or len({part.first_seq for part in view.parts.values()}) > 1:
         return None
-    known = (view.ops(process) or [part.entered] for process, part in view.parts.items())
-    common = set(next(known))
-    common.intersection_update(*known)
-    if not common:
+    known = {numbers(view.ops(process)) or (part.entered,) for process, part in view.parts.items()}
+    if not (common := set(known.pop()).intersection(*known)):
         return None
     seq = min(common)
     sides: dict[int | None, list[ProcessView]] = {}

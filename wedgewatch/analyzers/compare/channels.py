@@ -1,7 +1,9 @@
 """Compares sends with the messages taken, and finds the stage of a pipeline at which the counts part."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
+from wedgewatch.analyzers.job.history import derive
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.report.phrases import count, who
@@ -32,13 +34,12 @@ def count_lines(job: Job, waits: list[Blocked]) -> list[str]:
             sends = sender.channels.get((group, "send", receiver.rank, tag))
             receives = receiver.channels.get((group, "recv", sender.rank, tag))
             sent, taken = sends.entered if sends else 0, _taken(receives) if receives else 0
-            latest = process.ops_on(group, kind, rank, tag).get(sent) if sent > taken else None
+            ops = process.ops_on(group, kind, rank, tag)
+            latest = ops.get(sent) if sent > taken else None
             stuck = latest is not None and process.age(latest.posted) > 1
             if not peer.unseen and ((process, group, kind, rank, tag) in awaited or stuck):
                 view = job.view(process, group)
-                tags = sorted(
-                    {op.tag for op in process.ops_on(group, kind, rank, tag).values()} or {channel.tag}
-                )
+                tags = sorted(set(derive(ops, attrgetter("tag"))) or {channel.tag})
                 where = (view.title if view else group) + (
                     f", tag {tags[0]}" if len(tags) == 1 and tags[0] else ""
                 )

@@ -105,6 +105,8 @@ def glimpsed(view: GroupView, moments: list[Moment], within: float) -> list[Arri
 
 
 def _delays(processes: list[ProcessView], spent: list[float]) -> dict[str, float]:
+    if max(spent) - min(spent) < NOTICEABLE:
+        return {}
     usual = median_high(spent)
     return {p.id: usual - own for p, own in zip(processes, spent, strict=True) if usual - own >= NOTICEABLE}
 

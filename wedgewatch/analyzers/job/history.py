@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
 
-from wedgewatch.evidence.history import TAG_BUCKETS, Op, Recording
+from wedgewatch.evidence.history import TAG_BUCKETS, Op, OpState, Recording
 from wedgewatch.evidence.table import Table, packed
 
 ChannelKey = tuple[str, str, int | None, int]  # group, kind, peer and tag
@@ -18,12 +18,12 @@ class NumberedOps(Mapping[int, Op]):
     """Stands in for a dict where the history is a table, whose rows must not all be made at once."""
 
     def __init__(self, waiting: dict[int, Op], history: Table[Op]) -> None:
-        seqs = list(history.column("seq"))
+        seqs = history.column("seq")
         self.seqs: Sequence[int] = range(seqs[0], seqs[0] + len(seqs))
-        if seqs != list(self.seqs):
+        if seqs != tuple(self.seqs):
             places = dict(zip(seqs, range(len(seqs)), strict=True))
             self.seqs = packed(sorted(places))
-            history = history.pick(map(places.__getitem__, self.seqs))
+            history = history.pick([places[seq] for seq in self.seqs])
         self.history = history
         self.lost = {seq: op for seq, op in waiting.items() if seq not in self.seqs}
 
@@ -49,11 +49,21 @@ def fields(ops: Mapping[int, Op], *names: str, since: int = 0) -> Iterable[tuple
     return chain(fields(ops.lost, *names), zip(*columns, strict=True))
 
 
-def derive(ops: Mapping[int, Op], function: Callable[[Op], Any]) -> list[Any]:
+def numbers(ops: Mapping[int, Op]) -> Sequence[int]:
+    """The sequence numbers in order, in a form that can be hashed."""
+    in_a_row = isinstance(ops, NumberedOps) and isinstance(ops.seqs, range) and not ops.lost
+    return ops.seqs if in_a_row else tuple(ops)  # type: ignore[attr-defined]
+
+
+def derive(ops: Mapping[int, Op], function: Callable[[Op], Any]) -> tuple[Any, ...]:
     """`function` of each op, in order. It may read none of the fields in `Op.VARYING`."""
     if isinstance(ops, NumberedOps):
-        return [*map(function, ops.lost.values()), *ops.history.derive(function)]
-    return list(map(function, ops.values()))
+        return (*map(function, ops.lost.values()), *ops.history.derive(function))
+    return tuple(map(function, ops.values()))
+
+
+def in_state(ops: Mapping[int, Op], state: OpState) -> list[Op]:
+    return [ops[seq] for seq in compress(ops, derive(ops, lambda op: op.state == state))]
 
 
 def signature(op: Op) -> Signature:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from wedgewatch.analyzers.job import history
 from wedgewatch.analyzers.job.groups import GroupView
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
@@ -106,8 +107,8 @@ class HostPeers:
         """The tags of the unfinished ops on one channel."""
         key = (process, op.group, kind, peer, op.tag % TAG_BUCKETS)
         if key not in self._open:
-            ops = process.ops_on(op.group, kind, peer, op.tag).values()
-            self._open[key] = Counter(other.tag for other in ops if other.state == "open")
+            ops = process.ops_on(op.group, kind, peer, op.tag)
+            self._open[key] = Counter(other.tag for other in history.in_state(ops, "open"))
         return self._open[key]
 
     def _any_source(self, process: ProcessView, op: Op, view: GroupView) -> Peers:
