@@ -50,6 +50,6 @@ def test_a_table_is_indexed_as_its_list_is(seed):
     assert {key: dict(own) for key, own in tabled.items()} == listed
     for key, own in tabled.items():
         assert own.get(10**6) is None
-        assert derive(own, signature) == [signature(listed[key][seq]) for seq in own]
+        assert derive(own, signature) == tuple(signature(listed[key][seq]) for seq in own)
         late = {seq: op.posted for seq, op in listed[key].items() if seq >= 30}
         assert late.items() <= dict(fields(own, "seq", "posted", since=30)).items()
