@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import reaper
 import tiers
 
 import wedgewatch
@@ -113,17 +114,18 @@ class Job:
         # A fork is too late for what is read at exec, on torch's import, or from /proc/PID/environ.
         if forks and ranks and install and not (launcher or env or "action" in settings):
             self.process = psutil.Process(forks.start(script, self.env, folder, folder / "log"))
-            return
-        with open(folder / "log", "ab") as log:
-            self.process = subprocess.Popen(
-                [*map(str, launcher), sys.executable, *map(str, script)],
-                env=self.env,
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        else:
+            with open(folder / "log", "ab") as log:
+                self.process = subprocess.Popen(
+                    [*map(str, launcher), sys.executable, *map(str, script)],
+                    env=self.env,
+                    cwd=folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        reaper.add(self.process.pid)
 
     @property
     def log(self):
@@ -221,6 +223,7 @@ class Job:
     def end(self):
         # Nothing has reaped the leader, so the group's id is still ours.
         self.signal_all(signal.SIGKILL)
+        reaper.discard(self.process.pid)
         self.wait()
         if isinstance(self.process, subprocess.Popen):
             self.process.wait()
