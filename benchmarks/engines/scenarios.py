@@ -1,5 +1,6 @@
 """What is done to a watched server, and what wedgewatch must say. Each returns a line for the report."""
 
+import contextlib
 import json
 import os
 import signal
@@ -21,6 +22,18 @@ def texts(server):
 
 def await_idle(server):
     poll(lambda: server.look().verdict == "idle", "the verdict `idle`", 30)
+
+
+@contextlib.contextmanager
+def never_admitted(server):
+    """Sends the request that a fault keeps in the queue, and cancels it after the block."""
+    request = Request(server, PROMPTS[0], NEVER_ADMITTED_LENGTH)
+    try:
+        yield
+    finally:
+        request.cancel()
+        await_idle(server)
+        time.sleep(1)  # for the abort to reach every stage
 
 
 def start_up(server):
@@ -160,13 +173,9 @@ def skipped_send(server):
 
 def no_admission(server):
     with server.fault("no-admission", *server.pids("::scheduler", "::EngineCore")):
-        wedge, request = Wedge(server), Request(server, PROMPTS[0], NEVER_ADMITTED_LENGTH)
-        try:
+        wedge = Wedge(server)
+        with never_admitted(server):
             wedge.expect("livelock", [], says=["0 running, 1 waiting", "is not admitted"])
-        finally:
-            request.cancel()
-            await_idle(server)
-            time.sleep(1)  # for the abort to reach every stage
     return wedge.clears()
 
 

@@ -13,8 +13,8 @@ import threading
 import time
 from pathlib import Path
 
-from faults import KV_TIMEOUT, NEVER_ADMITTED_LENGTH, WEIGHTS
-from scenarios import LONG, PROMPTS, RANKS, await_idle
+from faults import KV_TIMEOUT, WEIGHTS
+from scenarios import LONG, PROMPTS, RANKS, await_idle, never_admitted
 from server import Request, poll
 from wedge import STALL_AFTER, OwnChecks, Wedge, require
 
@@ -127,14 +127,9 @@ def honest_queue(server):
 
 def request_starved(server):
     with server.fault("starve", *server.pids("::scheduler", "::EngineCore")):
-        wedge, request = Wedge(server), Request(server, PROMPTS[0], NEVER_ADMITTED_LENGTH)
-        try:
-            with clients(server, 2, STALL_AFTER, pause=3):
-                wedge.expect("livelock", [], "starved_request", after=PHASE + 2 * SURVEY, severity="warning")
-        finally:
-            request.cancel()
-            await_idle(server)
-            time.sleep(1)  # for the abort to reach every stage
+        wedge = Wedge(server)
+        with never_admitted(server), clients(server, 2, STALL_AFTER, pause=3):
+            wedge.expect("livelock", [], "starved_request", after=PHASE + 2 * SURVEY, severity="warning")
     return wedge.clears()
 
 
