@@ -12,14 +12,16 @@ from wedgewatch.watchdog import judge
 from wedgewatch.watchdog.background import Task
 from wedgewatch.watchdog.judge import Look
 
-LOOK_EVERY = 30.0  # seconds
+# All in seconds.
+LOOK_EVERY = 30.0
+AWAITED_FOR = 10.0  # by an alarm; the search through /proc may hang on a sick process
 
 
 class ChildStacks:
     def __init__(self) -> None:
         self.found: dict[str, list[Process]] = {}  # by the parent's id
         self.task: Task[dict[str, list[Process]]] | None = None
-        self._looked_at = -math.inf
+        self._looked_at, self._first_asked_at = -math.inf, math.inf
 
     def keep_fresh(self, job: LiveJob, look: Look) -> bool:
         """Returns whether the look can be judged. It waits only for the first stacks."""
@@ -27,7 +29,9 @@ class ChildStacks:
         is_due = time.monotonic() - self._looked_at > LOOK_EVERY or not self.found.keys() >= set(parents)
         if parents and is_due and self.task is None:
             self.task = Task(lambda: {name: [] for name in parents} | children.of_each(parents, rings))
-        return not parents or self._looked_at > -math.inf
+            self._first_asked_at = min(self._first_asked_at, time.monotonic())
+        is_late = time.monotonic() - self._first_asked_at > AWAITED_FOR
+        return not parents or self._looked_at > -math.inf or is_late
 
     def collect(self) -> None:
         if self.task and self.task.done:
