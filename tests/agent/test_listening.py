@@ -162,3 +162,44 @@ def test_a_restart_keeps_the_name_and_the_counters_and_its_wedge_has_the_same_fi
     (group,) = json.loads(cli("incidents", shared["specimen_dir"], "--json").stdout)["groups"]
     assert (group["count"], group["fingerprint"], group["jobs"]) == (2, first[2], {"program": 2})
     assert group["incidents"][0]["specimens"][0].endswith(second[3])
+
+
+LOSES_A_REQUEST = program("""
+    import queue
+    requests, replies = queue.Queue(), queue.Queue()
+    def take(source):
+        return source.get()
+    def front_end():
+        await_flag("first"); ww.set_pending(1); requests.put("fine")
+        await_flag("second"); ww.set_pending(1)
+        if flagged("stuck"): requests.put("needs a reply")
+        await_flag("client-gone"); ww.set_pending(0)
+    ww.install(); ww.set_pending(0); flag("serving")
+    threading.Thread(target=front_end, daemon=True).start()
+    while True:
+        if take(requests) != "fine":
+            take(replies)
+        ww.progress(); ww.set_pending(0); flag("served")
+""")
+
+
+def test_an_alarm_clears_with_its_work_only_if_the_culprit_is_at_its_idle_line(launch):
+    """Both culprits stay at the same line, in `take`. Only its caller differs."""
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        ports = [one.getsockname()[1], other.getsockname()[1]]
+    options = {"action": "log", "stall_after": 1, "env": {"WEDGEWATCH_DEBUG": "1"}}
+    idle, stuck = jobs = [start(launch, LOSES_A_REQUEST, listen=port, **options) for port in ports]
+    stuck.flag("stuck")
+    for job in jobs:
+        job.await_log("waits for work")
+        job.flag("first")
+        job.await_flag("served")
+        job.flag("second")
+    for job, port in zip(jobs, ports, strict=True):
+        await_status(job, port, "/ready", 503)
+        job.flag("client-gone")
+    await_status(idle, ports[0], "/ready", 200)
+    looks = stuck.log.count(": idle (")
+    stuck.poll(lambda: stuck.log.count(": idle (") > looks + 5, "several looks with no work pending")
+    assert "cleared" in idle.log and "cleared" not in stuck.log
+    assert get(ports[1], "/ready")[0] == 503

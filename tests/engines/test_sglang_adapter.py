@@ -50,6 +50,9 @@ SERVERS = {
     "remote prefill": then(sending("bootstrap_room=5")),
     "thrashed": then(sending("length=4, fate='thrashed'")),
     "stuck detokenizer": then("flag('stuck-detokenizer')", sending("tokens=99999")),
+    "detokenizer of two replicas": then(
+        "flag('stuck-detokenizer')", sending("tokens=99999"), env={"REPLICAS": "2"}
+    ),
     "stopped detokenizer": then(
         "os.kill(server.detokenizer.pid, signal.SIGSTOP)", sending("tokens=99999"), stall_after=600
     ),
@@ -107,6 +110,12 @@ def test_a_replica_that_wedged_while_idle_is_found_once_a_request_is_routed_to_i
 def test_the_schedulers_progress_does_not_hide_the_detokenizer(servers, name):
     verdict, culprits = alarm(servers[name])
     assert (verdict.verdict, culprits) == ("straggler", ["detokenizer"])
+
+
+@pytest.mark.parametrize("name", ["stuck scheduler", "stuck detokenizer", "detokenizer of two replicas"])
+def test_the_detokenizers_clock_is_no_replica(servers, name):
+    servers[name].await_log("ALARM")
+    assert "(replica" not in servers[name].log
 
 
 @pytest.mark.parametrize("name", QUIET)

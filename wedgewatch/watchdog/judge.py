@@ -1,6 +1,8 @@
 """All that the watchdog asks of the analyzers: evidence goes in, and verdicts and plain facts come out."""
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +16,7 @@ from wedgewatch.analyzers.compare.lateness import Slow
 from wedgewatch.analyzers.job import clock
 from wedgewatch.analyzers.job.gpus import GpuIndex
 from wedgewatch.analyzers.job.job import Job
+from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.analyzers.report.phrases import at as at
 from wedgewatch.analyzers.report.phrases import duration as duration
 from wedgewatch.analyzers.report.phrases import listed as listed
@@ -142,17 +145,52 @@ class Look:
             for key, run in latest.items()
         ]
 
-    def culprits_stand_still(self, told: Verdict, seconds: float) -> bool:
-        """Whether a straggler that was named `seconds` ago has not moved since, nor its replica advanced."""
-        was = {line.id: line for line in told.processes if line.role == "culprit"}
+    @cached_property
+    def _fed_clocks_of(self) -> dict[str, list[Clock]]:
+        found = defaultdict(list)
+        for each in self.clocks:
+            for member in each.members if each.fed else ():
+                found[member].append(each)
+        return found
+
+    def progress_age_of(self, process_id: str) -> float:
+        """Seconds since any replica that the process is in made progress."""
+        return min((each.progress_age for each in self._fed_clocks_of[process_id]), default=math.inf)
+
+    @property
+    def has_served_all(self) -> bool:
+        """Whether each count of pending work last changed before some progress, or just after it."""
+        return all(
+            process.age(feed.pending_changed) > self.progress_age_of(process.id) - FROZEN_AFTER
+            for process in self._job.processes
+            for feed in process.recording.feeds
+            if feed.pending_changed
+        )
+
+    @cached_property
+    def stacks_without_work(self) -> dict[str, int]:
+        """By id, a digest of the stack of each process whose work ended before its last heartbeat."""
+        return {
+            process.id: hash(tuple(frame.site for frame in stack.frames))
+            for process in self._job.own
+            if (clocks := self._fed_clocks_of[process.id])
+            and all(not each.pending and each.progress_age > FROZEN_AFTER for each in clocks)
+            and not (process.gone or process.silent)
+            and (stack := process.stack())
+        }
+
+    def culprits_stand_still(self, told: Verdict, seconds: float, resting: Collection[str] = ()) -> bool:
+        """Whether a straggler that was named `seconds` ago has not moved since, nor its replica advanced.
+
+        Those that are `resting` wait for new work, so they have no reason to move.
+        """
+        was = {line.id: line for line in told.processes if line.role == "culprit" and line.id not in resting}
         sites = {line.id: line.site for line in self.verdict.processes}
         return told.verdict == "straggler" and any(
             stragglers.stands_still(
                 process, seconds, was[process.id].state, was[process.id].site == sites.get(process.id)
             )
-            and all(
-                each.progress_age > seconds for each in self.clocks if each.fed and process.id in each.members
-            )
+            and self.progress_age_of(process.id) > seconds
             for process in self._job.processes
             if process.id in was
         )
@@ -170,63 +208,88 @@ class Look:
         waits = Waits(self._job)
         return bool(culprits) and all(not each.stopped and is_computing(waits, each) for each in culprits)
 
+    @cached_property
+    def replicas(self) -> list[str]:
+        """Their names. A clock that is named after a role times a stage, which serves the whole job."""
+        roles = {process.role for process in self.evidence.processes}
+        return [each.replica for each in self.clocks if each.replica and each.replica not in roles]
+
     def by_replica(self) -> dict[str, "Look | None"]:
         """The look that decides each replica's alarm. The replica "" is the job as a whole.
 
         A wedge belongs to one replica. Another that only suffers from it gets None: it is neither well, nor
         worth a second alarm.
         """
-        named = {each.replica: each for each in self.clocks if each.replica}
         if not self.verdict.alarm:
-            return dict.fromkeys(["", *named], self)
-        if len(named) < 2:
-            return {"": None, next(iter(named), ""): self}
-        shared = set.intersection(*(each.members for each in named.values()))
-        replica_of = {member: name for name, each in named.items() for member in each.members - shared}
-        looks: dict[str, Look | None] = dict.fromkeys(["", *named])
-        by_urgency = sorted(named.values(), key=lambda each: (each.overdue is None, each.replica))
-        for each in by_urgency[:MOST_REPLICAS_APART]:
-            look = self._narrowed_to(each, replica_of)
-            owners = {replica_of.get(culprit, "") for culprit in look.verdict.culprit_ids}
-            own_stall = look.verdict.trigger == "progress_clock" and owners <= {""}
-            if not look.verdict.alarm or own_stall or each.replica == min(owners - {""}, default=""):
-                looks[each.replica] = look
-        if not any(look and look.verdict.alarm for look in looks.values()):
+            return dict.fromkeys(["", *self.replicas], self)
+        if len(self.replicas) < 2:
+            return {"": None, next(iter(self.replicas), ""): self}
+        named = [each for each in self.clocks if each.replica]
+        shared = set.intersection(*(each.members for each in named))
+        replica_of = {member: each.replica for each in named for member in each.members - shared}
+        looks: dict[str, Look | None] = dict.fromkeys(["", *self.replicas])
+        by_urgency = sorted(named, key=lambda each: (each.overdue is None, each.replica))
+        blamed: set[str] = set()
+        for name in sorted(each.replica for each in by_urgency[:MOST_REPLICAS_APART]):
+            look = self._narrowed_to(name, replica_of)
+            culprits = {each for each in look.verdict.culprit_ids if each in replica_of}
+            own_stall = look.verdict.trigger == "progress_clock" and not culprits
+            if look.verdict.alarm and (
+                own_stall or any(replica_of[each] == name for each in culprits - blamed)
+            ):
+                looks[name if name in looks else ""] = look
+                blamed |= culprits
+            elif name in looks and not look.verdict.alarm:
+                looks[name] = look
+        alarms = [look.verdict for look in looks.values() if look and look.verdict.alarm]
+        is_everybodys = self.verdict.trigger == "state" and shared >= set(self.verdict.culprit_ids)
+        if not alarms or (is_everybodys and not any(_same_wedge(each, self.verdict) for each in alarms)):
             looks[""] = self
-        elif not any(look and _same_wedge(look.verdict, self.verdict) for look in looks.values()):
-            looks[""] = (
-                self if self.verdict.trigger == "state" and shared >= set(self.verdict.culprit_ids) else None
-            )
         return looks
 
-    def _narrowed_to(self, own: Clock, replica_of: dict[str, str]) -> "Look":
-        """Without the other replicas' work, and without those wedged ones that this one doesn't wait for."""
+    def _narrowed_to(self, own: str, replica_of: dict[str, str]) -> "Look":
+        """The job with one replica's work alone, and without the wedged replicas that it isn't tied to.
+
+        A verdict shows only the first wedge that fits, and the one of another replica would hide this one's.
+        """
         # One that only its feed puts into a replica must stay in it without that feed.
         placed = (replace(p, replica=p.replica or replica_of.get(p.id, "")) for p in self.evidence.processes)
-        processes = [_with_work_of(process, own.replica) for process in placed]
-        with_the_dead = wider = None
-        while True:
-            look = Look(replace(self.evidence, processes=processes))
-            # A launcher ends every replica after one death. Without that one, the next would get the blame.
-            if with_the_dead and look.verdict.verdict == "dead_rank":
-                return with_the_dead
-            # Its waits lead to a replica that was left out.
-            if wider and look.cause is causes.OUT_OF_SIGHT:
-                return wider
-            wedged = {replica_of.get(culprit, own.replica) for culprit in look.verdict.culprit_ids}
-            own_ids = [member for member, replica in replica_of.items() if replica == own.replica]
-            apart = wedged - {
-                replica_of.get(member) for member in _awaited(look.verdict, own_ids, replica_of)
-            }
-            rest = [process for process in processes if replica_of.get(process.id) not in apart]
-            difference = look.verdict.first_difference if look.cause is causes.MISMATCH else None
-            sides = {rank for side in difference.sides for rank in side.ranks} if difference else set()
-            takes_part = any(process.rank in sides for process in processes if process.id in own_ids)
-            if own.replica in wedged or takes_part or len(rest) == len(processes) or not look.verdict.alarm:
-                return look
-            if any(is_gone(process) for process in processes if replica_of.get(process.id) in apart):
-                with_the_dead = with_the_dead or look
-            processes, wider = rest, look
+        look = Look(replace(self.evidence, processes=[_with_work_of(process, own) for process in placed]))
+        while look.verdict.alarm:
+            wedged = {replica_of.get(culprit, own) for culprit in look.verdict.culprit_ids}
+            apart = wedged - look._tied_to(own, replica_of)
+            rest = [process for process in look.evidence.processes if replica_of.get(process.id) not in apart]
+            if len(rest) == len(look.evidence.processes):
+                break
+            look = Look(replace(look.evidence, processes=rest))
+        return look
+
+    def _tied_to(self, own: str, replica_of: dict[str, str]) -> set[str]:
+        """The replicas without which this one can't be judged, itself included.
+
+        They take part in something unfinished of its own or of each other's: an op, or the end of the job,
+        since a launcher answers one death with all the others.
+        """
+        parts_in: dict[object, set[str]] = {"the end": set()}
+        concerns: dict[str, set[object]] = defaultdict(set)
+        for process, waits in Waits(self._job).of.items():
+            if (replica := replica_of.get(process.id)) is None:
+                continue
+            if process.gone:
+                parts_in["the end"].add(replica)
+                concerns[replica].add("the end")
+            for peers in (blocked.peers for blocked in waits):
+                concerns[replica].add(peers)
+                if peers not in parts_in:  # all who wait in one collective share it
+                    others = peers.view.members if peers.view and peers.seq else peers.absent + peers.present
+                    parts_in[peers] = {replica_of[other.id] for other in others if other.id in replica_of}
+        tied, found = set[str](), {own}
+        while found:
+            tied |= found
+            found = {
+                other for replica in found for each in concerns[replica] for other in parts_in[each]
+            } - tied
+        return tied
 
 
 def _overdue(each: clock.Clock) -> float | None:
@@ -242,7 +305,7 @@ def on_computing_gpus(processes: list[Process], gpus: list[Gpu]) -> list[str]:
 
 
 def _same_wedge(one: Verdict, other: Verdict) -> bool:
-    return one.alarm and one.verdict == other.verdict and set(one.culprit_ids) <= set(other.culprit_ids)
+    return one.verdict == other.verdict and set(one.culprit_ids) <= set(other.culprit_ids)
 
 
 def _with_work_of(process: Process, replica: str) -> Process:
@@ -254,17 +317,6 @@ def _with_work_of(process: Process, replica: str) -> Process:
     if any(f.front_end for f in process.recording.feeds) and not any(f.front_end for f in feeds):
         feeds.append(Feed(replica=replica, front_end=True))
     return replace(process, recording=replace(process.recording, feeds=feeds))
-
-
-def _awaited(verdict: Verdict, waiters: list[str], through: Collection[str]) -> set[str]:
-    """The ids that `waiters` wait for, directly or by way of those in `through`."""
-    waits_on = {line.id: line.waits_on for line in verdict.processes if line.id in through}
-    found, queue = set(waiters), list(waiters)
-    while queue:
-        fresh = set(waits_on.get(queue.pop(), ())) - found
-        found |= fresh
-        queue += fresh
-    return found
 
 
 def waiting_for_children(evidence: Evidence, verdict: Verdict) -> list[str]:

@@ -87,7 +87,7 @@ def sample(
         for line in each.processes
         if line.role == "culprit"
     }
-    names = {clock.replica for clock in look.clocks}.union(alarms) - {""}
+    names = {*look.replicas, *alarms} - {""}
     return JobSample(
         msgspec.structs.replace(verdict, stalled_for=look.verdict.stalled_for or verdict.stalled_for),
         user,

@@ -1,6 +1,6 @@
 """What a look at a job can't see, and so must not conclude."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from wedgewatch.collectors.jobs import run_folder
 from wedgewatch.collectors.jobs.run_folder import LiveJob
@@ -13,24 +13,26 @@ from wedgewatch.watchdog.judge import Look
 OPS_FINISH_WITHIN = 2.0  # seconds, in a job that works
 
 
-def looks_by_replica(job: LiveJob, look: Look | None, known: Mapping[str, State]) -> dict[str, Look | None]:
+def looks_by_replica(
+    job: LiveJob, look: Look | None, known: Mapping[str, State], resting: Collection[str] = ()
+) -> dict[str, Look | None]:
     """What to step each replica's episodes with, the `known` ones included. None can't be judged."""
     if look is None or not is_whole(job, look):
         return dict.fromkeys(known)
     looks = dict.fromkeys(known, None if look.verdict.alarm else look) | look.by_replica()
     may_hide = _may_hide_a_wedge(job, look)
     for name, each in looks.items():
-        if each and not each.verdict.alarm and (may_hide or _has_yet_to_move(each, known.get(name))):
+        if each and not each.verdict.alarm and (may_hide or _has_yet_to_move(each, known.get(name), resting)):
             looks[name] = None
     return looks
 
 
-def _has_yet_to_move(look: Look, state: State | None) -> bool:
+def _has_yet_to_move(look: Look, state: State | None, resting: Collection[str]) -> bool:
     """It is no recovery that the clients have left, or that a pause has set the progress clock back."""
     if state is None or state.episode is None:
         return False
     lasted = look.at - state.episode.started
-    if look.culprits_stand_still(state.episode.verdict, lasted):
+    if look.culprits_stand_still(state.episode.verdict, lasted, resting):
         return True
     if state.episode.verdict.trigger != "progress_clock":
         return False

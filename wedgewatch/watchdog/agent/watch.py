@@ -23,6 +23,7 @@ from wedgewatch.watchdog.agent.announcer import Announcer
 from wedgewatch.watchdog.agent.claim import Claim
 from wedgewatch.watchdog.agent.disagreements import Disagreements
 from wedgewatch.watchdog.agent.exporter import Exporter
+from wedgewatch.watchdog.agent.idle_stacks import IdleStacks
 from wedgewatch.watchdog.agent.instruments import Instruments
 from wedgewatch.watchdog.agent.listener import JobHealth
 from wedgewatch.watchdog.agent.mail import Mail
@@ -73,7 +74,7 @@ class Watch:
         self._announcer = Announcer(self._mail, self._instruments, setup.on_alarm, setup.receivers)
         self._stopper, self._exporter = Stopper(self._instruments), Exporter(self._mail)
         self._disagreements, self._link = Disagreements(), Link(deaths)
-        self._sampling, self._slow_ranks = Sampling(), SlowRanks()
+        self._sampling, self._slow_ranks, self._idle_stacks = Sampling(), SlowRanks(), IdleStacks()
         self._look: Look | None = None
         self._saved, self._saved_at = b"", 0.0
         self._hold_until = 0.0
@@ -234,7 +235,10 @@ class Watch:
         # A thaw can make the living look stuck, but it makes nobody look dead.
         holds = now < self._hold_until and bare.verdict.verdict != "dead_rank" and not has_ended
         holds |= bare.verdict.trigger == "progress_clock" and self._sampling.is_starting(bare)
-        looks = self._announcer.looks = sight.looks_by_replica(job, None if holds else look, state.replicas)
+        self._idle_stacks.learn(bare, is_well=not (bare.verdict.alarm or state.open))
+        resting = self._idle_stacks.resting(bare) if state.open else set()
+        looks = sight.looks_by_replica(job, None if holds else look, state.replicas, resting)
+        self._announcer.looks = looks
         debug.log(
             "job %s: %s (%s), alarm %s",
             job.name,
