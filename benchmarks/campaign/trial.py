@@ -169,6 +169,8 @@ def _observe(plan: Plan, folder: Path, ranks: list[BaseProcess], save_looks: boo
     steps = [float(line) for path in folder.glob("progress") for line in path.read_text().split()]
     result.longest_gap = max((later - earlier for earlier, later in itertools.pairwise(steps)), default=0.0)
     result.expected = truth.answer(plan, positions)
+    if result.at_alarm == truth.second_answer(plan):
+        result.expected = result.at_alarm
     return result
 
 

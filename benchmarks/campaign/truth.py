@@ -18,8 +18,7 @@ def answer(plan: Plan, positions: dict[int, Position]) -> tuple[str, list[int]]:
     if behaviour in plans.DEATHS:
         return "dead_rank", [victim]
     if behaviour in plans.NCCL_MISMATCHES:
-        group = plan.loop(victim)[plan.at_op].ranks
-        return "deadlock", [victim] if len(group) > 2 else list(group)
+        return _mismatch(plan)
     if behaviour in (*plans.CYCLES, *plans.NCCL_CYCLES):
         return "deadlock", _culprits_of_cycles(positions) if plan.backend == "gloo" else _modelled_culprits(
             plan
@@ -27,6 +26,22 @@ def answer(plan: Plan, positions: dict[int, Position]) -> tuple[str, list[int]]:
     if behaviour in plans.LIVELOCKS:
         return "livelock", [victim] if behaviour == "drops the batch" else []
     return "no alarm", []
+
+
+def second_answer(plan: Plan) -> tuple[str, list[int]] | None:
+    """A host on NCCL goes on past an op that it made in place of another, and may so make a mismatch too."""
+    if (plan.backend, plan.behaviour) != ("nccl", "makes an extra all_reduce"):
+        return None
+    left_out, *later = plan.loop(plan.victim)[plan.at_op :]
+    if left_out.op == "broadcast" or not left_out.ranks:
+        return None
+    on_group = [step for step in later if step.ranks == left_out.ranks]
+    return _mismatch(plan) if on_group and on_group[0] != left_out else None
+
+
+def _mismatch(plan: Plan) -> tuple[str, list[int]]:
+    group = plan.loop(plan.victim)[plan.at_op].ranks
+    return "deadlock", [plan.victim] if len(group) > 2 else list(group)
 
 
 def _modelled_culprits(plan: Plan) -> list[int]:

@@ -13,7 +13,7 @@ import wedgewatch
 from wedgewatch.collectors.jobs.run_folder import RunFolder
 from wedgewatch.engines.sglang import waits as sglang
 from wedgewatch.engines.vllm import waits as vllm
-from wedgewatch.recorder import state, torch_device, torch_graphs, torch_streams
+from wedgewatch.recorder import captures, state, torch_device, torch_streams
 from wedgewatch.recorder.engines import common, hooks
 
 
@@ -102,12 +102,15 @@ def test_each_branch_of_sglangs_all_reduce_counts_once_whether_it_is_compiled_or
 
 
 def test_each_branch_counts_once_in_a_capture_too(engine, monkeypatch):
-    group, captured = sglang_group(engine), []
+    group, capture = sglang_group(engine), captures.Capture(has_marks=False)
     monkeypatch.setattr(torch_streams, "current_stream", lambda _: torch_streams.CAPTURED)
-    monkeypatch.setattr(torch_graphs, "add_captured", lambda _, nbytes: captured.append(nbytes))
+    monkeypatch.setattr(captures, "current", capture)
+    monkeypatch.setattr(capture, "_branch", lambda: 0)
     for nbytes, branch in enumerate(BRANCHES):
         group.all_reduce(Tensor(nbytes), branch)
-    assert (captured, engine.ops) == ([0, 1, 2], [])
+    (ops,), (places,) = capture.ops.values(), capture.places.values()
+    assert ([op.nbytes for op in ops], engine.ops) == ([0, 1, 2], [])
+    assert [place.joined for place in places] == [2, 3, 4]
 
 
 def vllm_groups(engine):

@@ -118,14 +118,14 @@ COUNTED = """
     exchange()
     graph, from_cpp, unused = (torch.cuda.CUDAGraph() for _ in range(3))
     with torch.cuda.graph(graph):
-        dist.all_reduce(t); dist.all_reduce(t); dist.broadcast(t, 1)
+        dist.all_reduce(t); dist.all_reduce(t); dist.broadcast(t, 1)  # captured
     with torch.cuda.graph(from_cpp):
         functional.wait_tensor(functional.all_reduce(t, "sum", dist.group.WORLD))
     if rank == 0:
         with torch.cuda.graph(unused):
             dist.all_reduce(t)
     if rank == 0:
-        graph.replay()  # replay
+        graph.replay()
     else:
         dist.all_reduce(t); dist.all_reduce(t); dist.broadcast(t, 1)
     flag(f"digest {rank}"); await_flag("go on")
@@ -171,7 +171,7 @@ def test_ops_are_counted_in_the_order_in_which_they_run(gpu_job, backend, stamp)
         ("broadcast", 16, 1, True),
         ("all_reduce", 16, None, True),
     ]
-    assert ops[4].site.endswith(job.site("replay"))
+    assert ops[4].site.endswith(job.site("captured"))
     assert ops[1].stream == ops[7].stream != ops[6].stream
     assert [ops[seq].state for seq in (6, 7, 8)] == ["enqueued", "open", "enqueued"]
     assert [(op.batched, op.state) for op in recording.ops if op.kind in ("send", "recv")] == [
@@ -182,6 +182,32 @@ def test_ops_are_counted_in_the_order_in_which_they_run(gpu_job, backend, stamp)
     receives = next(channel for channel in recording.channels if channel.kind == "recv")
     assert (receives.entered, receives.completed) == (2, completed and 1)
     assert not recording.switched_off
+
+
+ORDERED = """
+    other, side, graph = dist.new_group(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    dist.all_reduce(t); dist.all_reduce(t, group=other)
+    with torch.cuda.graph(graph):
+        main = torch.cuda.current_stream()
+        work = dist.all_reduce(t, async_op=True)
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            dist.all_reduce(t.clone(), group=other)
+        work.wait()
+        main.wait_stream(side)
+        dist.all_reduce(t)
+    graph.replay()
+    flag(rank); forever()
+"""
+
+
+@pytest.mark.parametrize("stamp", ["c", "python"])
+def test_a_replay_has_the_order_in_which_its_ops_were_captured(gpu_job, stamp):
+    job = gpu_job(ORDERED, stamp=stamp, stall_after=600)
+    job.await_flag(0, 1)
+    ops = [op for op in job.recordings()[0].ops if op.replayed]
+    assert [(op.place, op.branch, op.joined) for op in ops] == [(1, 0, 3), (2, 1, 3), (3, 0, 4)]
+    assert len({(op.number, op.posted) for op in ops}) == 1
 
 
 @pytest.mark.parametrize(

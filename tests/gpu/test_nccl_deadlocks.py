@@ -48,7 +48,39 @@ def exchange(first, second, ranks=2, **options):
     return job(body, "cycle", list(range(ranks)), ranks, **options)
 
 
+def graphs(wrong, right, ranks=2, warm_up="in_turn()", **options):
+    """Each rank replays one of two graphs, which have these bodies. `warm_up` connects the ranks."""
+    set_up = f"""
+        other = torch.empty_like(big)
+        send = lambda call=dist.send: call(big, (rank + 1) % world)
+        recv = lambda call=dist.recv: call(other, (rank - 1) % world){"  # op" * ("batch" not in wrong)}
+        both = lambda: [dist.P2POp(dist.irecv, other, 1 - rank), dist.P2POp(dist.isend, big, 1 - rank)]
+        in_turn = lambda: (recv(), send()) if rank else (send(), recv())
+        {warm_up}
+        torch.cuda.synchronize()
+        graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+        with torch.cuda.graph(graphs[1]):
+            {wrong}{"  # op" * ("batch" in wrong)}
+        with torch.cuda.graph(graphs[0]):
+            {right}
+        """
+    return job(
+        "graphs[wrong].replay()", "cycle", list(range(ranks)), ranks, textwrap.dedent(set_up), **options
+    )
+
+
+BATCH = "[work.wait() for work in dist.batch_isend_irecv({})]"
 JOBS = {
+    "both receive first in a graph": graphs("recv(); send()", "in_turn()", quick=True),
+    "both receive first in a graph, and wait later": graphs(
+        "[work.wait() for work in (recv(dist.irecv), send(dist.isend))]", "in_turn()"
+    ),
+    "ring of receives in a graph": graphs("recv(); send()", "in_turn()", 3),
+    "two batches in a graph, or one": graphs(
+        "; ".join(BATCH.format(f"[both()[{n}]]") for n in (0, 1)),
+        BATCH.format("both()"),
+        warm_up=BATCH.format("both()"),
+    ),
     "both receive first": exchange("recv", "send", quick=True),
     "both send first": exchange("send", "recv"),
     "ring of receives": exchange("recv", "send", 3),
@@ -95,3 +127,49 @@ def test_a_cycle_through_a_send_that_may_have_been_buffered_waits_for_the_progre
     body = textwrap.indent("ww.set_pending(int(wrong))" + OPPOSITE_ORDERS, "    ")
     verdict = gpu_job(LOOP.format(faulty=True, set_up=TRANSFER + "dist.all_reduce(t)", body=body)).alarm(True)
     assert (verdict.cause, verdict.culprits, verdict.confidence) == ("cycle", [0, 1], "likely")
+
+
+THROUGH_GLOO = """
+control, flag_ = dist.new_group(backend="gloo"), torch.zeros(1)
+dist.all_reduce(t)
+t[0].item()
+if rank:
+    {before}
+    dist.all_reduce(t)  # op
+    {between}
+dist.barrier(control)
+if not rank:
+    dist.all_reduce(t)
+t[0].item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("sync", "severity"),
+    [
+        ("torch.cuda.current_stream().record_event().synchronize()", "critical"),
+        ("torch.cuda.current_stream().synchronize()", "critical"),
+        ("t[0].item()", "warning"),
+    ],
+)
+def test_a_cycle_through_a_sync_that_names_no_op_is_found_once_it_has_lasted(gpu_job, sync, severity):
+    job = gpu_job(THROUGH_GLOO.format(before="pass", between=sync), stall_after=3)
+    verdict = job.alarm()
+    assert (verdict.cause, verdict.culprits, verdict.confidence) == ("cycle", [0, 1], "likely"), job.log
+    assert verdict.severity == severity and job.site("op") in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("before", "between"),
+    [
+        (
+            "gpulab.kernel(8000, computes=True); event = torch.cuda.Event(); event.record()",
+            "event.synchronize()",
+        ),
+        ("pass", "[(flag_.item(), time.sleep(0.01)) for _ in range(700)]"),
+    ],
+    ids=["an event behind a long kernel", "a loop that reads a tensor on the CPU"],
+)
+def test_a_wait_that_is_not_for_the_op_is_no_cycle(gpu_job, before, between):
+    job = gpu_job(THROUGH_GLOO.format(before=before, between=between), stall_after=3, action="stop")
+    assert job.wait() == 0 and "ALARM" not in job.log, job.log

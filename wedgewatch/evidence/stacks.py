@@ -25,6 +25,7 @@ class Stack(Data):
     active: bool | None = None
     owns_gil: bool | None = None
     wchan: str = ""  # the kernel function in which it sleeps
+    since: float | None = None  # on its process's clock: each heartbeat from then on has found it here
     reads_terminal: bool = False
     lock_files: list[str] = []  # that its code names while it sleeps, which only its own report gives
     locks_by_kernel: bool = False  # that code asks the kernel for them, so a file left over locks nothing

@@ -112,6 +112,7 @@ class Vitals:
         report["hiding"] = [serial for serial, count in hidden.items() if count]
         if quiet:
             report |= {"head": activity[0], **_threads(self._tables), **self._hidden_ops(hidden, activity[1])}
+            self._date(report["stacks"], now / 1e9)
         else:
             self._native_ops = None
         if _DEVICE_PART not in state.off:
@@ -122,6 +123,12 @@ class Vitals:
         if report != self._report:
             self._report = report
             ring.publish_vitals(report)
+
+    def _date(self, stacks: list[dict[str, Any]], now: float) -> None:
+        earlier = {stack["tid"]: stack for stack in self._report.get("stacks", ())}
+        for stack in stacks:
+            before = earlier.get(stack["tid"])
+            stack["since"] = before["since"] if before and before["frames"] == stack["frames"] else now
 
     def _hidden_ops(self, hidden: dict[int, int], issued: int) -> dict[str, Any]:
         part = "reading torch's flight recorder"

@@ -129,8 +129,9 @@ def _frozen_waits(ring: RingFile) -> list[int]:
     ]
     if 0 < words[layout.DEVICE_STUCK_SINCE] < limit:
         opened.append(words[layout.DEVICE_STUCK_SINCE])
-    # A thread that ends can complete a proof.
-    return opened and [*opened, len(lanes)]
+    # A thread that ends can complete a proof, and a sync counts once it has lasted `stall_after`.
+    long_ago = limit - (ring.status.thresholds.stall_after + FROZEN_AFTER) / NS
+    return opened and [*opened, len(lanes), max(opened) < long_ago]
 
 
 def _kind(word: int) -> int:

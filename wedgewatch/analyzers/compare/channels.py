@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from wedgewatch.analyzers.job.history import derive
-from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.observe.observation import Queue
+from wedgewatch.analyzers.observe.streams import Streams
 from wedgewatch.analyzers.report.phrases import count, who
 from wedgewatch.analyzers.waits.blocked import Blocked
 from wedgewatch.evidence.history import TAG_BUCKETS, Channel
@@ -21,8 +22,9 @@ class Boundary:
     text: str
 
 
-def count_lines(job: Job, waits: list[Blocked]) -> list[str]:
+def count_lines(streams: Streams, waits: list[Blocked]) -> list[str]:
     """Describes each channel that somebody waits on, and each with a send that has not been taken."""
+    job = streams.job
     awaited = {(b.process, b.op.group, b.op.kind, b.op.peer, b.op.tag % TAG_BUCKETS) for b in waits}
     lines: dict[tuple[ProcessView, ProcessView, str, int], str] = {}
     for process in job.processes:
@@ -33,7 +35,8 @@ def count_lines(job: Job, waits: list[Blocked]) -> list[str]:
             sender, receiver = (process, peer) if kind == "send" else (peer, process)
             sends = sender.channels.get((group, "send", receiver.rank, tag))
             receives = receiver.channels.get((group, "recv", sender.rank, tag))
-            sent, taken = sends.entered if sends else 0, _taken(receives) if receives else 0
+            sent = sends.entered if sends else 0
+            taken = _taken(streams, receiver, receives) if receives else 0
             ops = process.ops_on(group, kind, rank, tag)
             latest = ops.get(sent) if sent > taken else None
             stuck = latest is not None and process.age(latest.posted) > 1
@@ -53,11 +56,14 @@ def count_lines(job: Job, waits: list[Blocked]) -> list[str]:
     return found
 
 
-def _taken(channel: Channel) -> int:
+def _taken(streams: Streams, process: ProcessView, channel: Channel) -> int:
+    stream = streams.of.get(process, {}).get(Queue(channel.group, channel.kind, channel.peer))
+    if stream and any(op.replayed for op in stream.ops.values()):  # torch's count leaves these out
+        return stream.next - 1
     return channel.finished if channel.completed is None else channel.completed
 
 
-def boundary(job: Job, starved: Blocked) -> Boundary | None:
+def boundary(streams: Streams, starved: Blocked) -> Boundary | None:
     """Follows the message that a receive waits for upstream, to the last stage that had it."""
     op = starved.op
     if op.kind != "recv" or op.peer is None or not starved.peers.absent:
@@ -69,36 +75,37 @@ def boundary(job: Job, starved: Blocked) -> Boundary | None:
         inbound = [c for c in inbound if c.peer != downstream.rank] or inbound
         if not inbound:
             return None
-        channel = min(inbound, key=lambda c: _distance(c, starved))
-        if op.seq <= _taken(channel) <= op.seq + IN_FLIGHT:
+        counts = [(c, _taken(streams, stage, c)) for c in inbound]
+        channel, taken = min(counts, key=lambda pair: _distance(pair[0], pair[1], starved))
+        if op.seq <= taken <= op.seq + IN_FLIGHT:
             return Boundary(
                 stage,
-                _taken(channel) - op.seq,
+                taken - op.seq,
                 f"The counts part at {who([stage])}:"
-                f" it has taken {count(_taken(channel), 'message')} from rank"
+                f" it has taken {count(taken, 'message')} from rank"
                 f" {channel.peer}, and #{op.seq} has not gone on to {who([downstream])}.",
             )
-        downstream, stage = stage, job.find(stage, channel.peer or 0)[0]
+        downstream, stage = stage, streams.job.find(stage, channel.peer or 0)[0]
     return None
 
 
-def _distance(channel: Channel, starved: Blocked) -> tuple[bool, bool, int]:
+def _distance(channel: Channel, taken: int, starved: Blocked) -> tuple[bool, bool, int]:
     op = starved.op
-    gap = abs(_taken(channel) - op.seq)
+    gap = abs(taken - op.seq)
     return gap > IN_FLIGHT, (channel.group, channel.tag) != (op.group, op.tag % TAG_BUCKETS), gap
 
 
-def first_boundary(job: Job, waits: list[Blocked]) -> Boundary | None:
+def first_boundary(streams: Streams, waits: list[Blocked]) -> Boundary | None:
     receives = sorted((b for b in waits if b.op.kind == "recv"), key=lambda blocked: -blocked.lasted)
-    found = _first_of(job, receives)
+    found = _first_of(streams, receives)
     # A stage that is itself starved, by one whose counts fit better, only passes the lack on.
     while found:
-        upstream = _first_of(job, [blocked for blocked in receives if blocked.process is found.stage])
+        upstream = _first_of(streams, [blocked for blocked in receives if blocked.process is found.stage])
         if upstream is None or upstream.ahead_by >= found.ahead_by:
             break
         found = upstream
     return found
 
 
-def _first_of(job: Job, receives: list[Blocked]) -> Boundary | None:
-    return next(filter(None, (boundary(job, blocked) for blocked in receives[:MOST_LINES])), None)
+def _first_of(streams: Streams, receives: list[Blocked]) -> Boundary | None:
+    return next(filter(None, (boundary(streams, blocked) for blocked in receives[:MOST_LINES])), None)

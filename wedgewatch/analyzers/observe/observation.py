@@ -79,6 +79,7 @@ class Observation:
     # What repeated looks show, where no time is known:
     looks: int = 0  # how many of the latest found it at one place
     moved: bool = False
+    unmoved_for: float = 0.0  # seconds in which frequent looks have all found it in this call
 
     @property
     def lasted(self) -> float | None:

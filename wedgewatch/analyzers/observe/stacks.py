@@ -110,6 +110,8 @@ def _at(
 ) -> Observation:
     doing, called = frames.activity(stack), frames.call_of(stack)
     seen = Observation(actor, "working", Basis.STACK, since, until, site=site_of(stack), activity=doing)
+    if stack.since is not None:
+        seen.unmoved_for = max((actor.process.recording.heartbeat or 0.0) - stack.since, 0.0)
     # A call that only may wait for the GPU leaves no frame, but it does wait if the GPU spins.
     spins = doing == "compute" and not moved and job.gpus.states_of(actor.process.info) == {"spinning"}
     if doing in frames.WAITS or spins:

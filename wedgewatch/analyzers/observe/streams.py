@@ -124,7 +124,7 @@ class _Meeting:
 
 class Streams:
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self.job = job
         self.of: dict[ProcessView, dict[Queue, Stream]] = {}
         self._meetings: dict[tuple[object, int], _Meeting] = {}
         self._sides: dict[object, list[Stream]] = {}
@@ -168,7 +168,7 @@ class Streams:
             if kind == "collective":
                 found = [self.of[process].get(stream.queue) for process in stream.view.parts]
             else:
-                peers = self.of.get(self._job.find(stream.process, rank or 0)[0], {})
+                peers = self.of.get(self.job.find(stream.process, rank or 0)[0], {})
                 found = [stream, peers.get(Queue(group, OPPOSITE[kind], stream.process.rank))]
             self._sides[key] = list(filter(None, found))
         return self._sides[key]
@@ -184,7 +184,7 @@ class Streams:
         """The processes that have a part in its ops."""
         if stream.queue.kind == "collective":
             return stream.view.members
-        return [stream.process, *self._job.find(stream.process, stream.queue.peer or 0)]
+        return [stream.process, *self.job.find(stream.process, stream.queue.peer or 0)]
 
     def meeting_of(self, stream: Stream) -> tuple[object, int]:
         return self._key(stream), stream.next
@@ -256,7 +256,7 @@ class Streams:
             not (process.silent or (process.shows.timeline and process.gone)),
         )
         views = {
-            g.name: view for g in recording.groups if (view := self._job.view(process, g.name)) in self.views
+            g.name: view for g in recording.groups if (view := self.job.view(process, g.name)) in self.views
         }
         views = {
             name: view for name, view in views.items() if view.members and not view.parts[process].destroyed

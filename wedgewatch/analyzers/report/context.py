@@ -73,7 +73,7 @@ def _wedge_lines(waits: Waits, clocks: list[Clock], finding: Finding) -> list[st
         for raised in process.recording.raised:
             if raised.text not in finding.summary and not process.failure:
                 lines.append(sentence(f"{who([process])} is handling {raised.text}, raised{at(raised.site)}"))
-    boundary = channels.first_boundary(job, waiting)
+    boundary = channels.first_boundary(waits.streams, waiting)
     # Behind a straggler the counts part at innocent stages too.
     if boundary and (finding.cause.kind != "straggler" or boundary.stage in finding.culprits):
         lines.append(boundary.text)
@@ -89,7 +89,7 @@ def _wedge_lines(waits: Waits, clocks: list[Clock], finding: Finding) -> list[st
                     f"{n:,} by {who(counts[n])}" for n in sorted(counts, reverse=True)[:MOST_LINES]
                 )
                 lines.append(f"Collectives entered on {view.title}: {sides}.")
-    return lines + channels.count_lines(job, waiting)
+    return lines + channels.count_lines(waits.streams, waiting)
 
 
 def _clock_line(clock: Clock) -> str:

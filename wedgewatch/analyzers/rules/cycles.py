@@ -7,9 +7,11 @@ from wedgewatch.analyzers.job.history import signature
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Actor, Basis
 from wedgewatch.analyzers.report import training_advice
+from wedgewatch.analyzers.report.confidence import ENOUGH_LOOKS
 from wedgewatch.analyzers.report.phrases import fold_waits, how_long, sentence, verb, who
 from wedgewatch.analyzers.rules import devices
 from wedgewatch.analyzers.rules.finding import Finding, weakest
+from wedgewatch.analyzers.rules.suspicion import NO_FEED
 from wedgewatch.analyzers.waits.blocked import Blocked, Certainty
 from wedgewatch.analyzers.waits.graph import WaitGraph
 from wedgewatch.analyzers.waits.waits import Waits
@@ -19,9 +21,13 @@ from wedgewatch.evidence.history import OPPOSITE
 _WHO_FINISHED = "the flight recorder's dumps, which show how far each rank had got in every group"
 
 
-def find(waits: Waits, stalled: bool) -> Finding | None:
+def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
     proven = _cycles(waits.graph(Certainty.SURE))
-    cores = (_cycles(waits.graph(Certainty.LIKELY)) or _leading_nowhere(waits)) if stalled else []
+    if stalled:
+        cores = _cycles(waits.graph(Certainty.LIKELY)) or _leading_nowhere(waits)
+    else:
+        has_lasting_sync = any(blocked.certainty == Certainty.LASTING for blocked in waits.blocked.values())
+        cores = _cycles(waits.graph(Certainty.LASTING)) if has_lasting_sync and not in_grace else []
     on_core = set(chain(*proven, *cores))
     if not on_core:
         return None
@@ -67,13 +73,15 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
         causes.CYCLE,
         sentence(f"{lead}: {fold_waits(waits.job, on_cycle, first=set(culprits))}"),
         culprits,
-        "state" if proven else "progress_clock",
+        "state" if proven or not stalled else "progress_clock",
         excused=unsampled and may_be_buffered,
         basis=Basis.STAMP if proven else weakest(on_cycle),
         conclusive=bool(proven) and not unsampled,
         unconfirmed=assumed or any(map(_names_no_sure_peer, on_cycle)),
         sites={b.process: (b.op.site if b.stream else "") or b.site for b in on_cycle},
     )
+    if not (proven or stalled):
+        _add_doubts_of_syncs(finding, unsampled)
     if waits.job.trains and len(culprits) < len(processes):
         odd = next(blocked for blocked in on_cycle if blocked.process in culprits)
         finding.advice = (*training_advice.on_cycle(odd.op, culprits), *causes.CYCLE.advice)
@@ -87,6 +95,14 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
     else:
         finding.evidence.append(f"The cycle is not proven: {_doubt(on_cycle, bool(proven))}.")
     return finding
+
+
+def _add_doubts_of_syncs(finding: Finding, unsampled: bool) -> None:
+    """For a cycle that only the length of a sync shows, with no sign that work is stuck."""
+    finding.looks = ENOUGH_LOOKS  # each heartbeat has looked
+    # A loop that polls a tensor on the CPU has the same stack as a sync.
+    finding.excused |= unsampled or finding.basis < Basis.STAMP
+    finding.missing.append(NO_FEED)
 
 
 def _cycles(graph: WaitGraph) -> list[list[Actor]]:
@@ -172,6 +188,8 @@ def _doubt(on_cycle: list[Blocked], but_for_gpus: bool) -> str:
         return "without GPU samples, long kernels ahead of these ops look the same"
     if any(blocked.seen.may_end_unmet for blocked in on_cycle):
         return "a wait on it has a timeout of its own"
+    if min(blocked.certainty for blocked in on_cycle) == Certainty.LASTING:
+        return "a sync on it doesn't say which of its GPU's work it waits for"
     if any(blocked.certainty < Certainty.SURE for blocked in on_cycle):
         return "a wait on it is known only from stacks, logs or torch's own counts"
     return "another live thread could use one of its channels"

@@ -89,7 +89,7 @@ def describe(waits: Waits, clock: Clock, turning: list[Actor]) -> Finding:
         summary += (
             f"; {who([starved[0].process])} is starved in {wait_name(job, starved[0], with_sites=True)}"
         )
-        if boundary := channels.first_boundary(job, starved):
+        if boundary := channels.first_boundary(waits.streams, starved):
             finding.culprits = [boundary.stage]
             summary += f", and the counts part at {who(finding.culprits)}"
     finding.summary = f"{sentence(summary)} {'' if starved else queues.describe(clock)}".rstrip()

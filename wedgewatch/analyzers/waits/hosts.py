@@ -92,8 +92,7 @@ class HostWaits:
             seen = dataclasses.replace(seen, basis=seen.basis if call else Basis.COUNTER)
             return Blocked(seen, on_host, self._host_peers.of(process, on_host))
         if holding:
-            sure = every_stream and seen.basis == Basis.STAMP and seen.old
-            certainty = Certainty.SURE if sure else Certainty.LIKELY if waits else Certainty.POSSIBLE
+            certainty = self._certainty_of_sync(seen, every_stream) if waits else Certainty.POSSIBLE
             stream, *others = holding[:1] if every_stream else _first_of_each_cuda_stream(holding)
             return dataclasses.replace(self._behind(seen, stream, certainty), other_streams=tuple(others))
         if call is None:
@@ -103,6 +102,17 @@ class HostWaits:
         if not waits and (seen.activity != "compute" or not self._may_have_kernels(process)):
             return None
         return self._on_own_gpu(seen, call, Certainty.LIKELY if waits else Certainty.POSSIBLE)
+
+    def _certainty_of_sync(self, seen: Observation, every_stream: bool) -> Certainty:
+        is_stamped = seen.basis == Basis.STAMP
+        if every_stream and is_stamped and seen.old:
+            return Certainty.SURE
+        lasted = (seen.lasted or 0.0) if is_stamped else seen.unmoved_for * (seen.activity == "sync")
+        process = seen.actor.process
+        if thawed_at := process.recording.thawed_at:  # the time for which it was frozen doesn't count
+            lasted = min(lasted, process.age(thawed_at))
+        is_lasting = lasted >= self._job.thresholds.stall_after and not (seen.may_end_unmet or process.silent)
+        return Certainty.LASTING if is_lasting else Certainty.LIKELY
 
     def _may_have_kernels(self, process: ProcessView) -> bool:
         return bool(process.info.gpu_uuids) and self._job.gpus.states_of(process.info) != {"idle"}

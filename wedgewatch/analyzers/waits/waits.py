@@ -133,7 +133,8 @@ class Waits:
         """The waits that are at least so certain.
 
         POSSIBLE has every edge, and names the culprits. LIKELY has only old waits, and only the edges without
-        which an op can't finish, so its cycles are deadlocks. SURE proves one.
+        which an op can't finish, so its cycles are deadlocks where work is stuck. LASTING needs no such sign,
+        and SURE proves one.
         """
         if certainty not in self._graphs:
             graph = self._graphs[certainty] = WaitGraph()
@@ -206,12 +207,12 @@ class Waits:
             blocked.process, blocked.op, blocked.peers.view, peer, syncing
         )
         if (
-            certainty == Certainty.SURE
+            certainty > Certainty.LIKELY
             and blocked.stream
             and (held := self._holds_next_op(Actor(peer, likeliest)))
         ):
             return held
-        if certainty != Certainty.SURE or possible == {likeliest}:
+        if certainty <= Certainty.LIKELY or possible == {likeliest}:
             return Actor(peer, likeliest)
         node = (peer, frozenset(possible))
         graph.add(node, [Actor(peer, thread) for thread in sorted(possible)], any_one=True)
