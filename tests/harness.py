@@ -133,7 +133,23 @@ class Job:
         return "".join(line for line in lines if "connected peer ranks" not in line)  # some gloos chatter
 
     def poll(self, condition, what):
-        return poll(condition, lambda: f"{what}; the job's log:\n{self.log}")
+        return poll(condition, lambda: f"{what}; the job's log:\n{self.log}\n{self.stacks()}")
+
+    def stacks(self):
+        """Where the job's processes are, for a test that has waited in vain."""
+        dumps = []
+        with contextlib.suppress(psutil.Error):
+            first = psutil.Process(self.process.pid)
+            for each in (first, *first.children(recursive=True)):
+                command = [
+                    Path(sys.executable).with_name("py-spy"),
+                    "dump",
+                    "--nonblocking",
+                    f"--pid={each.pid}",
+                ]
+                with contextlib.suppress(OSError):
+                    dumps.append(subprocess.run(command, capture_output=True, text=True).stdout)
+        return "\n".join(dumps)
 
     def await_log(self, text):
         self.poll(lambda: text in self.log, repr(text))
