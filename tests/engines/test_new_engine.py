@@ -52,6 +52,7 @@ CASES = {
 }
 TRIAGE = """
 import json, pathlib, wedgewatch
+from wedgewatch.analyzers.job.logged import shows_a_stall
 from wedgewatch.collectors.intake import take_in
 from wedgewatch.evidence.base import InputError
 
@@ -64,7 +65,7 @@ def look(path):
         "verdict": verdict.verdict,
         "all": repr(verdict),
         "ranks": {process.pid: process.rank for process in evidence.processes},
-        "stalled": evidence.known_stalled,
+        "stalled": shows_a_stall(evidence),
         "pending": evidence.pending,
     }
 

@@ -8,6 +8,7 @@ from saved import ALL_REDUCE, COMPUTE, answer, judge, nccl_timeout, py_spy, read
 
 import wedgewatch
 from wedgewatch.analyzers.job.job import Job
+from wedgewatch.analyzers.job.logged import shows_a_stall
 
 WEDGES = ("deadlock", "livelock", "straggler", "dead_rank")
 
@@ -158,8 +159,8 @@ def test_a_stall_from_which_the_engine_went_on_does_not_count(tmp_path):
         "[2026-01-02 03:04:05 TP0] Scheduler watchdog timeout (self.watchdog_timeout=300, self.soft=True)\n"
     )
     progress = "[2026-01-02 03:09:05 TP0] Decode batch, #running-req: 1, #token: 22\n"
-    assert read(tmp_path, progress + stall).known_stalled
-    assert not read(tmp_path, stall + progress).known_stalled
+    assert shows_a_stall(read(tmp_path, progress + stall))
+    assert not shows_a_stall(read(tmp_path, stall + progress))
 
 
 def test_a_stopped_process_outside_the_job_is_not_blamed(tmp_path):

@@ -9,8 +9,10 @@ UNIQUE_ID = "UNIQUE_ID"  # stands for an op in a `LoggedOp`: the wait for the id
 
 LoggedKind = Literal[
     "exception",
-    "exit",  # its launcher saw it fail before any other
+    "exit",  # its launcher saw it fail before any other, and had at least `siblings` ranks to end
     "timeout",  # of an op, in a line that doesn't show whose it is
+    "gloo_timeout",  # of a send or a receive, whose error is among its process's dumps
+    "barrier_failed",  # `rank` of a group has `waited` in a monitored barrier for those that are `absent`
     "dump_signal",  # the timeout of `rank` has set off a dump
     "watchdog_stuck",  # torch's heartbeat monitor has found NCCL's watchdog thread stuck
     "gil_held",  # and then could not get the GIL
@@ -39,6 +41,9 @@ class Logged(Data):
     peer: str = ""
     thread: str = ""  # the name of the thread that an exception ended, unless that is the main one
     stack: Stack | None = None
+    absent: tuple[int, ...] = ()
+    waited: float = 0.0
+    siblings: int = 0
 
 
 class PeerOp(Data):
@@ -64,7 +69,7 @@ class LoggedOp(Data):
     name: str = ""  # by the hooks' name
     numel: int | None = None
     uneven: bool = False
-    group_size: int = 0  # where the op's sizes tell it
+    sizes: tuple[int, ...] = ()  # of its input and its output, in elements
     waited: float = 0.0
     site: str = ""
     enqueued: int | None = None

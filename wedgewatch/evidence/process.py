@@ -102,7 +102,7 @@ class Evidence(Data):
     logged_ops: list[LoggedOp] = []
     runs: int = 1  # that the logs span; all else here is of the last
     earlier: list[EarlierRun] = []
-    # The source itself says that work is stuck, as a timeout or a dump of pending ops does.
+    # Whoever took it says that work is stuck. `Job` also concludes that from logs and from NCCL's RAS.
     known_stalled: bool = False
     pending: int | None = None  # requests that saved metrics or logs show
     tokens: Tokens | None = None

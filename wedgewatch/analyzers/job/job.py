@@ -4,6 +4,8 @@ import math
 from collections import Counter, defaultdict
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from wedgewatch.analyzers.job import coverage, lineup, logged
 from wedgewatch.analyzers.job.gpus import GpuIndex
 from wedgewatch.analyzers.job.groups import GroupView
@@ -20,6 +22,8 @@ STOPPED_AFTER = 2.0  # seconds
 
 class Job:
     def __init__(self, evidence: Evidence) -> None:
+        if logged.shows_a_stall(evidence):
+            evidence = replace(evidence, known_stalled=True)
         self.ras = Ras(evidence)
         self.evidence = evidence = self.ras.evidence
         processes = logged.with_logged_ops(evidence)
@@ -223,7 +227,7 @@ class Job:
     @cached_property
     def size_is_stated(self) -> bool:
         """Something gives the number of ranks, so none can be missing above the highest that is known."""
-        in_logs = any(op.group_size or op.peers for op in self.evidence.logged_ops)
+        in_logs = any(logged.group_size(op) or op.peers for op in self.evidence.logged_ops)
         in_groups = self.shows.every_op or self.evidence.ras
         return bool(in_logs or in_groups) or any(process.info.world_size for process in self.ranks)
 

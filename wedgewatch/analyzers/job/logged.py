@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from wedgewatch.analyzers.job.lineup import FURTHEST_APART
 from wedgewatch.analyzers.stacks.errors import is_own_fault
 from wedgewatch.evidence.history import UNKNOWN_OP, Group, Op, Recording, Wait
-from wedgewatch.evidence.logs import UNIQUE_ID, LoggedOp, PeerOp
+from wedgewatch.evidence.logs import UNIQUE_ID, Logged, LoggedOp, PeerOp
 from wedgewatch.evidence.process import Evidence, Process
 
 WORLD = "0"
@@ -23,8 +23,20 @@ LARGEST_GROUP = 100_000
 MOST_GROUPS = 32  # of one rank; the judge compares each of its open ops with each other
 _APART = "unnamed "  # begins the names of groups that only their counts tell apart
 _POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
+_STALLS = ("timeout", "gloo_timeout", "barrier_failed", "store", "watchdog_stuck", "stall", "expert_wait")
 
 Ranked = list[tuple[int, LoggedOp]]
+
+
+def shows_a_stall(evidence: Evidence) -> bool:
+    """Whether a log says that work was stuck. Ranks log their ops only once one has timed out."""
+    return bool(evidence.logged_ops) or any(entry.kind in _STALLS for entry in evidence.logged)
+
+
+def group_size(op: LoggedOp) -> int:
+    """The size of its group if its op tells that, as a whole does that is made of equal shards. Else 0."""
+    is_sharded = op.op in ("_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE") and min(op.sizes, default=0)
+    return max(op.sizes) // min(op.sizes) if is_sharded else 0
 
 
 def with_logged_ops(evidence: Evidence) -> list[Process]:
@@ -32,11 +44,19 @@ def with_logged_ops(evidence: Evidence) -> list[Process]:
     if not (evidence.logged_ops or evidence.logged):
         return evidence.processes
     records = _Records(evidence.processes)
+    # Other hosts may have more ranks, so a launcher's count only shows ranks that logged no timeout.
+    launched = min(1 + max((entry.siblings for entry in evidence.logged), default=0), LARGEST_GROUP)
+    if evidence.logged_ops and not records.stated_size and launched > max(records.world_size, 1):
+        records.stated_size = launched
+        for process in records.by_id.values():
+            process.world_size = launched
     for entry in evidence.logged:
         if entry.kind == "dump_signal" and entry.rank is not None and entry.rank < LARGEST_GROUP:
             records.of_rank(entry.rank)
         elif entry.kind == "transport" and entry.process in records.by_id:
             records.recording(records.by_id[entry.process])
+        elif entry.kind == "barrier_failed" and entry.process in records.by_id:
+            _add_failed_barrier(records, entry)
     ops = [op for op in evidence.logged_ops if op.process in records.by_id]
     for process in {op.process: records.by_id[op.process] for op in ops if op.op}.values():
         # It came to the op, so an exception of its own doesn't show where it waits.
@@ -56,7 +76,7 @@ def with_logged_ops(evidence: Evidence) -> list[Process]:
             _add_peers(records, op, WORLD, members, set())
             if own := records.recording(records.by_id[op.process]):
                 late = tuple(peer.local for peer in op.peers if peer.seq < op.seq)
-                _wait(own, op, Op(f"collective #{op.seq}", "waiting", state="open", on=late))
+                _wait(own, op.waited, Op(f"collective #{op.seq}", "waiting", state="open", on=late))
     return list(records.by_id.values())
 
 
@@ -83,12 +103,21 @@ class _Records:
     def recording(self, process: Process) -> Recording | None:
         """The record to add to, or None if the process has a better one."""
         if process.id not in self._made:
-            own = process.recording or Recording("log")
-            if own.source != "log" or own.groups:
+            if process.recording:
                 return None
-            process.recording = replace(own, groups=[], waits=list(own.waits))
+            process.recording = Recording("log")
             self._made.add(process.id)
         return process.recording
+
+
+def _add_failed_barrier(records: _Records, said: Logged) -> None:
+    """The message numbers ranks within their group. Those are global only if its reporter's number is."""
+    reporter = records.by_id[said.process]
+    if reporter.rank == said.rank and (recording := records.recording(reporter)):
+        absent = tuple(rank for rank in said.absent if rank < LARGEST_GROUP)
+        _wait(recording, said.waited, Op("monitored_barrier", "waiting", state="open", on=absent))
+        for rank in absent:
+            records.recording(records.of_rank(rank))
 
 
 def _add_groups(records: _Records, ranked: Ranked) -> None:
@@ -100,7 +129,7 @@ def _add_groups(records: _Records, ranked: Ranked) -> None:
         apart = name.startswith(_APART)
         size = max(_size(each) if apart else sizes[_sibling_key(each)] for _, each in seen)
         size = max(size, records.world_size) if name == WORLD else size
-        if name != WORLD and not apart and not any(each.group_size or each.peers for _, each in seen):
+        if name != WORLD and not apart and not any(group_size(each) or each.peers for _, each in seen):
             size = _size_that_divides(seen, size, records.stated_size)
         members = _members(seen, size if size <= room else LARGEST_GROUP + 1)
         room -= len(members)
@@ -150,13 +179,13 @@ def _add_waits_for_ids(records: _Records, ranked: Ranked) -> None:
             # If the store went away, the maker may have been on time. Rank 0's host has the store.
             on = tuple(peer for peer in on if peer != rank and not (each.lost_store and peer))
             if recording := records.recording(records.by_id[each.process]):
-                _wait(recording, each, Op(WAIT_FOR_ID, "waiting", state="open", on=on))
+                _wait(recording, each.waited, Op(WAIT_FOR_ID, "waiting", state="open", on=on))
             for peer in on:
                 records.recording(records.of_rank(peer))
 
 
 def _size(op: LoggedOp) -> int:
-    return max(op.local + 1, op.group_size, *(peer.local + 1 for peer in op.peers))
+    return max(op.local + 1, group_size(op), *(peer.local + 1 for peer in op.peers))
 
 
 def _size_that_divides(seen: Ranked, size: int, world_size: int) -> int:
@@ -238,10 +267,10 @@ def _record(recording: Recording, said: LoggedOp, name: str, members: tuple[int,
         group.entered, group.completed = said.enqueued or 0, said.completed or 0
         group.finished = group.completed
         return
-    _wait(recording, said, op)
+    _wait(recording, said.waited, op)
 
 
-def _wait(recording: Recording, said: LoggedOp, op: Op) -> None:
-    recording.seen_at = max(recording.seen_at, said.waited)
+def _wait(recording: Recording, waited: float, op: Op) -> None:
+    recording.seen_at = max(recording.seen_at, waited)
     recording.timeless = not recording.seen_at
-    recording.waits.append(Wait(op, 0.0, said.site, thread=len(recording.waits), inferred=True))
+    recording.waits.append(Wait(op, 0.0, op.site, thread=len(recording.waits), inferred=True))

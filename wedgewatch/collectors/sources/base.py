@@ -43,14 +43,12 @@ class Found:
     flight: list[Dump] = field(default_factory=list)
     findings: dict[str, str] = field(default_factory=dict)  # by topic, so that the latest stands
     problems: list[str] = field(default_factory=list)
-    known_stalled: bool = False
     world_size: int = 0
-    least_size: int = 0  # the ranks that a launcher had to end, and the one that failed
     axis_sizes: dict[str, int] = field(default_factory=dict)
     pending: int | None = None
 
     def process(self, speaker: Speaker, *, maybe: bool = False) -> Process:
-        """Returns the speaker's process. Its id is provisional: `merge` replaces it, also in `Wait.op.on`."""
+        """Returns the speaker's process. Its id is provisional: `merge` replaces it."""
         known = self.maybe if maybe else self.processes
         if speaker not in known:
             if len(known) >= limits.PROCESSES:
@@ -84,7 +82,6 @@ class Found:
     def add_op(self, op: LoggedOp) -> None:
         if len(self.logged_ops) < limits.PROCESSES:
             self.logged_ops.append(op)
-        self.known_stalled = True
 
     def add_ras(self, report: RasReport) -> None:
         """Keeps the last two reports, which tell frozen counts from moving ones."""

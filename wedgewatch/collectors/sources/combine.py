@@ -30,24 +30,18 @@ def _add_files(evidence: Evidence, files: list[Found]) -> None:
     processes = list({id(process): process for process in by_old_id.values()}.values())
     highest = max((process.rank for process in processes if process.rank is not None), default=-1)
     stated_size = min(max((found.world_size for found in files), default=0), limits.PROCESSES)
-    least_size = min(max((found.least_size for found in files), default=0), limits.PROCESSES)
-    # Other hosts may have more ranks, so this counts only where it shows ranks that logged no timeout.
-    if not stated_size and least_size > highest + 1 and any(found.logged_ops for found in files):
-        stated_size = least_size
     _add_messages(evidence, files, by_old_id)
 
     findings = [finding for found in files for finding in found.findings.values()]
     for process in processes:
         if process.id not in recorded:
             process.world_size = process.world_size or (stated_size if stated_size > highest else 0) or None
-            _name_targets(process, by_old_id)
         _set_errors_aside(process)
     evidence.processes = sorted(processes, key=lambda process: (process.rank is None, process.rank or 0))
     for found in files:
         for gpu in found.gpus:
             join_gpu(evidence.gpus, gpu)
         evidence.missing += found.problems
-        evidence.known_stalled |= found.known_stalled
         if found.pending is not None:
             evidence.pending = max(evidence.pending or 0, found.pending)
     evidence.findings += list(dict.fromkeys(map(redact, findings)))[: limits.FINDINGS_KEPT]
@@ -62,14 +56,6 @@ def _add_messages(evidence: Evidence, files: list[Found], by_old_id: dict[str, P
         for op in found.logged_ops:
             op.process = by_old_id[op.process].id
             evidence.logged_ops.append(op)
-
-
-def _name_targets(process: Process, by_old_id: dict[str, Process]) -> None:
-    """Replaces the provisional ids that its waits name by the final ones."""
-    for wait in process.recording.waits if process.recording else ():
-        wait.op.on = tuple(
-            by_old_id[each].id if isinstance(each, str) and each in by_old_id else each for each in wait.op.on
-        )
 
 
 def _set_errors_aside(process: Process) -> None:

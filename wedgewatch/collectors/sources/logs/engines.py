@@ -87,7 +87,6 @@ class EngineLog(LineSource):
             if entry.kind != "starting":
                 self.found.note(entry.text, entry.text)
             self.found.log(speaker, entry)
-            self.found.known_stalled |= entry.kind == "stall"
 
 
 class EngineMetrics(LineSource):

@@ -3,8 +3,8 @@
 import re
 
 from wedgewatch.collectors.sources.base import LineSource, shorten
-from wedgewatch.collectors.sources.prefixes import Line, Speaker
-from wedgewatch.evidence.history import Op, Recording, Wait
+from wedgewatch.collectors.sources.prefixes import NOBODY, Line
+from wedgewatch.evidence.logs import Logged
 from wedgewatch.evidence.stacks import StackDump
 
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ms for (?:send|recv) operation")
@@ -33,7 +33,7 @@ class GlooErrors(LineSource):
         elif "imed out" in text and (timeout := _TIMED_OUT.search(text)):
             self.found.span.trouble("timeout", line.raw, line.speaker.rank)
             self._add_error(line, timeout)
-            self.found.known_stalled = True
+            self.found.log(NOBODY, Logged("gloo_timeout"))
         elif "gloo" in text and (lost := _LOST_PEER.search(text)):
             self._add_error(line, lost)
         return False
@@ -45,15 +45,10 @@ class GlooErrors(LineSource):
         self.found.recognise("gloo errors")
 
     def _add_barrier(self, line: Line, barrier: re.Match[str]) -> None:
-        reporter, seconds = int(barrier[1]), int(barrier[3]) / 1000
+        reporter, absent = int(barrier[1]), tuple(map(int, re.findall(r"\d+", barrier[2])))
         self.found.span.trouble("timeout", line.raw, line.speaker.rank)
-        absent = tuple(map(int, re.findall(r"\d+", barrier[2])))
-        # The message numbers ranks within the group, which are global only where its reporter's is.
-        if line.speaker.rank in (None, reporter):
-            op = Op("monitored_barrier", "waiting", state="open", on=absent)
-            process = self.found.process(line.speaker._replace(rank=reporter))
-            process.recording = Recording("log", seen_at=seconds, waits=[Wait(op, 0.0, inferred=True)])
-            for rank in absent:
-                self.found.process(Speaker(rank=rank)).recording = Recording("log")
-        self.found.known_stalled = True
+        speaker = line.speaker._replace(rank=reporter) if line.speaker.rank is None else line.speaker
+        self.found.log(
+            speaker, Logged("barrier_failed", rank=reporter, absent=absent, waited=int(barrier[3]) / 1000)
+        )
         self.found.recognise("gloo errors")

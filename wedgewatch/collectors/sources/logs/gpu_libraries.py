@@ -42,6 +42,5 @@ class DeepEp(LineSource):
             entry = Logged("expert_wait", rank=int(rank) if rank else None)
             entry.text = peer if value and int(value) > 0 else ""
             self.found.logged.setdefault((entry.kind, rank, entry.text), entry)
-            self.found.known_stalled = True
             self.found.recognise("DeepEP timeouts")
         return False

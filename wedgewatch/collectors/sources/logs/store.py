@@ -92,7 +92,6 @@ class StoreErrors(LineSource):
         self.found.add_dump(speaker, StackDump("log", error=shorten(error)), maybe=not speaker.is_named)
         self.found.note(error[:12], f"A rank's log says: {shorten(error)}")
         self.found.log(speaker, entry)
-        self.found.known_stalled = True
         self.found.recognise("store errors")
 
     def _add_unique_id(self, line: Line, said: re.Match[str]) -> None:

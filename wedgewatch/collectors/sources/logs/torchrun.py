@@ -34,9 +34,8 @@ class TorchrunFailure(LineSource):
             # The report comes only after the last attempt, and this line after each.
             self.found.span.trouble("death", line.raw, None)
             who = Speaker(pid=int(first[3]), host=line.speaker.host, name=f"local rank {first[2]}")
-            self._add(who, first[1])
-            size = max(len(self.signalled | {first[3]}), int(first[2]) + 1)
-            self.found.least_size, self.signalled = max(self.found.least_size, size), set()
+            self._add(who, first[1], siblings=max(len(self.signalled - {first[3]}), int(first[2])))
+            self.signalled = set()
         if text.startswith(_HEADING):
             self.ranks[stream] = None
             return True
@@ -52,8 +51,8 @@ class TorchrunFailure(LineSource):
             self._add(Speaker(rank=rank, pid=int(ended[2]), host=line.speaker.host), code)
         return False
 
-    def _add(self, speaker: Speaker, code: str) -> None:
+    def _add(self, speaker: Speaker, code: str, siblings: int = 0) -> None:
         if code in KILLERS:
             self.found.process(speaker).status = Status("gone", exit_signal=KILLERS[code])
-        self.found.log(speaker, Logged("exit", f"exit code {code}"))
+        self.found.log(speaker, Logged("exit", f"exit code {code}", siblings=siblings))
         self.found.recognise("torchrun failure")

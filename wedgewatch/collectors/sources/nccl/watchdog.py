@@ -63,8 +63,7 @@ class NcclWatchdog(LineSource):
             self._read_caller(text)
             return False
         if _GIL in text:
-            self.found.log(line.speaker, Logged("gil_held"))
-            self.found.recognise("NCCL watchdog")
+            self._log(line.speaker, Logged("gil_held"))
         if "Stack trace of the failed collective" in text:
             self.awaiting_site = self.latest.get(line.speaker) or next(reversed(self.latest.values()), None)
             return True
@@ -91,13 +90,10 @@ class NcclWatchdog(LineSource):
                 origin = int(signal[1]) if signal[1] else speaker.rank
                 self.found.log(speaker, Logged("dump_signal", rank=origin))
         elif fault := _FAULT.search(text):
-            self.found.log(speaker, Logged("exception", fault[1], thread="NCCL watchdog"))
-            self.found.recognise("NCCL watchdog")
+            self._log(speaker, Logged("exception", fault[1], thread="NCCL watchdog"))
         elif stuck := _STUCK.search(text):
             self.found.span.trouble("watchdog", line.raw, speaker.rank)
-            self.found.log(speaker, Logged("watchdog_stuck", f"{stuck[1]} s" if stuck[1] else ""))
-            self.found.known_stalled = True
-            self.found.recognise("NCCL watchdog")
+            self._log(speaker, Logged("watchdog_stuck", f"{stuck[1]} s" if stuck[1] else ""))
         elif "taking the entire process down" in text:
             self.ended.add(speaker)
             self.found.span.ended.add(int(local) if speaker.rank is None else speaker.rank)
@@ -148,18 +144,18 @@ class NcclWatchdog(LineSource):
                 raise NewRun
             self.found.span.trouble("timeout", line.raw, local if speaker.rank is None else speaker.rank)
         op = logged_op(self.found.process(speaker).id, local, seq, name)
-        # The hooks count an all_gather's whole output too, since the shares may be uneven.
-        op.numel = int(work["out" if name == "_ALLGATHER_BASE" else "numel"]) if work["numel"] else None
-        if name in ("_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE") and work["numel"]:
-            shard, whole = sorted((int(work["numel"]), int(work["out"])))
-            op.group_size = whole // shard if shard else 0
+        if work["numel"]:
+            op.sizes = int(work["numel"]), int(work["out"])
+            op.numel = op.sizes[name == "_ALLGATHER_BASE"]  # the hooks give an all_gather's output too
         op.waited = int(work["timeout"]) / 1000
         self.latest[speaker], self.timed_out_at[speaker] = op, at
         self._keep(op)
 
     def _add_unplaced(self, line: Line, said: str) -> None:
-        self.found.log(Speaker(host=line.speaker.host), Logged("timeout", said))
-        self.found.known_stalled = True
+        self._log(Speaker(host=line.speaker.host), Logged("timeout", said))
+
+    def _log(self, speaker: Speaker, entry: Logged) -> None:
+        self.found.log(speaker, entry)
         self.found.recognise("NCCL watchdog")
 
     def _add_counts(

@@ -69,7 +69,6 @@ class PrintedStacks(LineSource):
         for speaker in self.stalled_at:
             self.found.log(speaker, Logged("stall"))
             self.found.note("dump", "An engine's watchdog dumped these stacks when a step made no progress.")
-            self.found.known_stalled = True
 
     def _start(self, line: Line) -> _Dump:
         self._end(line.speaker.stream)
