@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job import owed
 from wedgewatch.analyzers.job.job import Job, thresholds_of
 from wedgewatch.analyzers.job.process import ProcessView
@@ -75,35 +76,29 @@ def clocks(job: Job) -> list[Clock]:
     if told := job.evidence.elsewhere and job.evidence.elsewhere.overall:
         progress_age = math.inf if told.progress_age is None else told.progress_age
         state = (told.fed, told.pending, progress_age, told.stalled_for, told.grace, told.off)
+        requests, stall_after = not job.thresholds.always_busy, job.thresholds.stall_after
         return [
-            Clock(
-                "",
-                job.processes,
-                job.thresholds.stall_after,
-                *state,
-                requests=not job.thresholds.always_busy,
-                asks_for_signs=told.needs_signs,
-            )
+            Clock("", job.processes, stall_after, *state, requests=requests, asks_for_signs=told.needs_signs)
         ]
-    replicas = {feed.replica for process in job.processes for feed in process.recording.feeds}
-    replicas |= {process.info.replica for process in job.working}
-    feeds = [(process, feed) for process in job.processes for feed in process.recording.feeds]
+    replicas = {feed.replica for _, feed in job.feeds} | {process.info.replica for process in job.working}
     processes_of = _by_replica(job.processes, lambda process: process.replica)
-    feeds_of = _by_replica(feeds, lambda pair: pair[1].replica or pair[0].replica)
-    running_for = (
-        None if job.paused else _since_thaw([process for process in job.working if not process.gone])
-    )
+    feeds_of = _by_replica(job.feeds, lambda pair: pair[1].replica or pair[0].replica)
+    running_for = None if job.paused else _since_thaw([p for p in job.working if not p.gone])
     return [
         _clock(job, name, processes_of(name), feeds_of(name), running_for)
         for name in sorted(replicas or {""})
     ]
 
 
+def most_stalled(running: list[Clock]) -> Clock | None:
+    """The clock that has run longest, of those with work pending. One in a grace comes last."""
+    busy = (clock for clock in running if clock.pending)
+    return max(busy, key=lambda clock: -1.0 if clock.grace else clock.stalled_for or 0.0, default=None)
+
+
 def _by_replica(items: list[Item], owner: Callable[[Item], str]) -> Callable[[str], list[Item]]:
     """The unnamed replica is the whole job, and what is in none belongs to all."""
-    places = defaultdict(list)
-    for place, item in enumerate(items):
-        places[owner(item)].append(place)
+    places = defaultdict(list, grouped((owner(item), place) for place, item in enumerate(items)))
     return lambda name: [items[place] for place in sorted(places[""] + places[name])] if name else items
 
 
@@ -115,9 +110,8 @@ def _clock(
     running_for: float | None,
 ) -> Clock:
     """`running_for` is None while the whole job is paused."""
-    counts = [
-        (process, feed) for process, feed in feeds if feed.replica == replica and feed.pending is not None
-    ]
+    own_feeds = [(process, feed) for process, feed in feeds if feed.replica == replica]
+    counts = [(process, feed) for process, feed in own_feeds if feed.pending is not None]
     made = [process.age(feed.progress_at) for process, feed in _progress_of(replica, feeds)]
     progress_age = min(made, default=math.inf)
     pending = [
@@ -137,7 +131,6 @@ def _clock(
     graces = [(process, grace) for process in processes for grace in _graces(process)]
     graces += _shutdowns(processes, progress_age)
     still_for = min([progress_age, running_for or 0.0, *(p.age(grace.end) for p, grace in graces)])
-    own_feeds = [(process, feed) for process, feed in feeds if feed.replica == replica]
     in_engine = owed.of_replica(processes, own_feeds, still_for, limits.stall_after) if counts else None
     at_door = (owed.at_front_end(process, progress_age) for process, _ in counts)
     debts = [debt for debt in (in_engine, *at_door) if debt and debt.age > (pending_age or 0.0)]
@@ -207,11 +200,7 @@ def _hidden_by(unheard: Reports, clock: Clock) -> str:
 
 def _progress_of(replica: str, feeds: list[tuple[ProcessView, Feed]]) -> list[tuple[ProcessView, Feed]]:
     made = [(process, feed) for process, feed in feeds if feed.progress]
-    own = [
-        (process, feed)
-        for process, feed in made
-        if not replica or (feed.replica or process.replica) == replica
-    ]
+    own = [(p, feed) for p, feed in made if replica in ("", feed.replica or p.replica)]
     # A program may name replicas for its pending work alone. Progress that could be anybody's is no stall.
     return own or [(process, feed) for process, feed in made if not (feed.replica or process.replica)]
 
@@ -236,19 +225,9 @@ def _pending_for(process: ProcessView, feed: Feed, zeros: list[Moment]) -> float
 
 def work_is_left(job: Job) -> bool:
     """For a job that has ended: whether any process, however it exited, still had work."""
-    feeds = [
-        (process, feed)
-        for process in job.processes
-        for feed in process.recording.feeds
-        if feed.pending is not None
-    ]
-    by_replica = (
-        [pair for pair in feeds if pair[1].replica == name] for name in {feed.replica for _, feed in feeds}
-    )
-    cut_short = any(
-        process.rank is not None and process.recording.exit != "clean" for process in job.processes
-    )
-    return any(map(_current, by_replica)) or (job.thresholds.always_busy and cut_short)
+    counts = grouped((feed.replica, (p, feed)) for p, feed in job.feeds if feed.pending is not None)
+    cut_short = any(p.rank is not None and p.recording.exit != "clean" for p in job.processes)
+    return any(map(_current, counts.values())) or (job.thresholds.always_busy and cut_short)
 
 
 def _current(counts: list[tuple[ProcessView, Feed]]) -> list[tuple[ProcessView, Feed]]:
@@ -278,15 +257,14 @@ def _training_is_over(processes: list[ProcessView]) -> bool:
 
 def _since_thaw(live: list[ProcessView]) -> float:
     """Time in which the whole job was frozen doesn't count."""
-    ages = [p.age(p.recording.thawed_at) if p.recording.thawed_at else math.inf for p in live]
+    ages = [process.since_thaw for process in live]
     if min(ages, default=math.inf) < SILENT_AFTER:  # the silent ones have yet to notice
         ages = [age for process, age in zip(live, ages, strict=True) if not process.silent]
     return max(ages, default=math.inf)
 
 
 def _graces(process: ProcessView) -> list[Grace]:
-    recording = process.recording
-    graces = recording.graces
+    graces = process.recording.graces
     if process.gone:
         graces = [replace(grace, end=min(grace.end, process.last_sign)) for grace in graces]
     return graces
@@ -305,16 +283,14 @@ def _shutdowns(processes: list[ProcessView], progress_age: float) -> list[tuple[
 
 
 def is_shutting_down(job: Job) -> bool:
-    ages = (p.age(feed.progress_at) for p in job.processes for feed in p.recording.feeds if feed.progress)
+    ages = (p.age(feed.progress_at) for p, feed in job.feeds if feed.progress)
     return any(grace.end > p.now for p, grace in _shutdowns(job.processes, min(ages, default=math.inf)))
 
 
 def _covered(graces: list[tuple[ProcessView, Grace]], window: float) -> float:
     """How much of the last `window` seconds lay within some grace."""
     covered = reach = 0.0
-    for ended, began in sorted(
-        (process.age(grace.end), process.age(grace.start)) for process, grace in graces
-    ):
+    for ended, began in sorted((p.age(grace.end), p.age(grace.start)) for p, grace in graces):
         covered += max(min(began, window) - max(ended, reach), 0.0)
         reach = max(reach, began)
     return covered

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job import coverage, lineup, logged
 from wedgewatch.analyzers.job.gpus import GpuIndex
 from wedgewatch.analyzers.job.groups import GroupView
@@ -13,7 +14,7 @@ from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.job.ras import Ras
 from wedgewatch.analyzers.job.timeline import HEARTBEAT_PERIOD
 from wedgewatch.analyzers.stacks import roles
-from wedgewatch.evidence.history import Target, Thresholds
+from wedgewatch.evidence.history import Feed, Target, Thresholds
 from wedgewatch.evidence.logs import Logged, LoggedKind
 from wedgewatch.evidence.process import Evidence, Process
 
@@ -79,11 +80,8 @@ class Job:
                 self._by_rank[process.world, process.rank] = process
         for process in sorted(self.processes, key=lambda process: process.recording.started_at):
             expected = process.info.expected_rank
-            if (
-                process.rank is None
-                and expected is not None
-                and (process.world, expected) not in self._by_rank
-            ):
+            is_taken = (process.world, expected) in self._by_rank
+            if process.rank is None and expected is not None and not is_taken:
                 process.rank, process.needed = expected, True
                 self._by_rank[process.world, expected] = process
         self._name_last_arrival()
@@ -138,11 +136,8 @@ class Job:
                 if id(group.members) not in by_identity:
                     by_identity[id(group.members)] = by_value.setdefault(group.members, len(by_value))
                 # A group of unknown processes can't be matched with anybody else's.
-                key = (
-                    process.world if group.members else process.id,
-                    group.name,
-                    by_identity[id(group.members)],
-                )
+                scope = process.world if group.members else process.id
+                key = (scope, group.name, by_identity[id(group.members)])
                 if key not in views:
                     everyone = [self._of_rank(process.world, rank) for rank in group.members]
                     views[key] = GroupView(group.name, group.members, everyone)
@@ -152,20 +147,14 @@ class Job:
 
     def _mark_stopped(self) -> None:
         # A job is resumed one process after another, so time counts only from the latest thaw.
-        thaws = (
-            process.age(process.recording.thawed_at)
-            for process in self.processes
-            if process.recording.thawed_at
-        )
-        since_thaw = min(thaws, default=math.inf)
+        since_thaw = min((process.since_thaw for process in self.processes), default=math.inf)
         for process in self.processes:
-            status = process.info.status
             if process.recording.heartbeat is not None:
                 lasted = min(process.silence - HEARTBEAT_PERIOD, since_thaw)
             elif process.state == "stopped":
                 lasted = math.inf  # one look at a process with no ring: take it as it is
             else:
-                lasted = (status.stopped_for if status else None) or 0.0
+                lasted = process.status.stopped_for or 0.0
             # py-spy and debuggers cause the traced state in passing.
             limit = {"stopped": STOPPED_AFTER, "traced": self.thresholds.stall_after}.get(process.state)
             process.stopped = limit is not None and lasted >= limit
@@ -177,10 +166,7 @@ class Job:
     @cached_property
     def _logged(self) -> dict[str, list[tuple[Logged, ProcessView | None]]]:
         by_id = {process.id: process for process in self.processes} if self.evidence.logged else {}
-        by_kind = defaultdict(list)
-        for entry in self.evidence.logged:
-            by_kind[str(entry.kind)].append((entry, by_id.get(entry.process)))
-        return by_kind
+        return grouped((entry.kind, (entry, by_id.get(entry.process))) for entry in self.evidence.logged)
 
     @cached_property
     def by_position(self) -> dict[frozenset[tuple[str, int]], ProcessView]:
@@ -232,9 +218,14 @@ class Job:
         return bool(in_logs or in_groups) or any(process.info.world_size for process in self.ranks)
 
     @cached_property
+    def feeds(self) -> list[tuple[ProcessView, Feed]]:
+        """What each process says about each replica's work."""
+        return [(process, feed) for process in self.processes for feed in process.recording.feeds]
+
+    @cached_property
     def trains(self) -> bool:
         """Its user thinks in steps and batches, and not in requests and tokens."""
-        serves = any(feed.pending is not None for p in self.processes for feed in p.recording.feeds)
+        serves = any(feed.pending is not None for _, feed in self.feeds)
         return not serves and (self.thresholds.always_busy or any(p.training_thread for p in self.processes))
 
     @cached_property

@@ -21,6 +21,7 @@ FRESH_FOR = 0.5  # seconds from a job's last op; files written sooner show no st
 WRITTEN_WITHIN = 15.0  # seconds from a timeout to the dump that it brings
 STANDSTILL = 20.0  # seconds with no new op, which show a stall
 _ROUNDING = 1.0  # seconds; tar and some file systems keep whole ones
+_TOO_SOON = "The dumps were taken within a second of the job's last op, too soon to show a stall."
 
 Parts = dict[ProcessView, Group]
 
@@ -211,12 +212,9 @@ def _date(lineup: Lineup, groups: dict[str, Parts], by_rank: dict[int, ProcessVi
         # A copy only makes a file's time later, so it can show that a dump is fresh, never that it is old.
         saved = list(map(_saved, lineup.processes))
         written = max(each.written_at or float("inf") for each in saved)
-        if -_ROUNDING <= written - now < FRESH_FOR or 2 * sum(each.just_finished for each in saved) >= len(
-            saved
-        ):
-            lineup.moving = (
-                "The dumps were taken within a second of the job's last op, too soon to show a stall."
-            )
+        most_just_finished = 2 * sum(each.just_finished for each in saved) >= len(saved)
+        if -_ROUNDING <= written - now < FRESH_FOR or most_just_finished:
+            lineup.moving = _TOO_SOON
         else:
             posted = max(op.posted for _, op in pending)
             lineup.dated = posted > 0 and now - posted >= STANDSTILL

@@ -9,9 +9,8 @@ from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.analyzers.stacks import frames
 from wedgewatch.evidence.history import Feed, Wait
 
-LONGEST_SPELLS = (
-    0.25  # of `stall_after`; work that stood still for this long, or for a second, was not served
-)
+# Of `stall_after`. Work that stood still for this long, or for a second, was not served.
+LONGEST_SPELLS = 0.25
 # An idle rank waits for a message. It may also wait in one of these.
 _MAY_AWAIT_WORK = ("broadcast", "barrier", "scatter", "monitored_barrier")
 Span = tuple[float, float]  # how long ago it began, and ended
@@ -157,7 +156,7 @@ def is_front_end(process: ProcessView) -> bool:
 def at_front_end(process: ProcessView, progress_age: float) -> Debt | None:
     """For how long a front end has kept requests from going any further."""
     recording, holdup = process.recording, process.recording.holdup
-    backlog = process.info.status.backlog if process.info.status else None
+    backlog = process.status.backlog
     if process.gone or not (backlog or holdup or recording.in_hand):
         return None
     queued_for = 0.0 if backlog is None else math.inf if backlog.waited is None else backlog.waited
@@ -172,7 +171,7 @@ def at_front_end(process: ProcessView, progress_age: float) -> Debt | None:
         age = min(backlog.waited or 0.0, progress_age, _since_report(process))
     else:
         return None
-    age = min(age, process.age(recording.thawed_at) if recording.thawed_at else math.inf)
+    age = min(age, process.since_thaw)
     return Debt(age, "requests wait at the front end") if age else None
 
 
@@ -185,5 +184,5 @@ def _only_rests(process: ProcessView) -> bool:
 
 def _since_report(process: ProcessView) -> float:
     """Zero before its first request: a server may listen long before it has started."""
-    changed = max(feed.pending_changed for feed in process.recording.feeds) if process.recording.feeds else 0
+    changed = max((feed.pending_changed for feed in process.recording.feeds), default=0)
     return process.age(changed) if changed else 0.0

@@ -20,12 +20,13 @@ from wedgewatch.evidence.history import (
     Thresholds,
     Wait,
 )
-from wedgewatch.evidence.process import Process, RunState
+from wedgewatch.evidence.process import Process, RunState, Status
 from wedgewatch.evidence.stacks import Stack, StackDump
 from wedgewatch.evidence.table import column
 
 RECENT_OPS = 64
 _TORN_IN_A_ROW = 16
+_NO_STATUS = Status()
 
 
 class ProcessView:
@@ -37,7 +38,7 @@ class ProcessView:
         self.recording = info.recording or Recording()
         self.shows = coverage.of(info.recording)
         self.now = self.recording.seen_at
-        self.state: RunState = info.status.state if info.status else "unknown"
+        self.state: RunState = self.status.state
         if self.state == "unknown" and any(dump.found_stopped for dump in info.dumps):
             self.state = "stopped"
         self.remote = info.news_age is not None  # on another host, and known from that host's news
@@ -85,6 +86,27 @@ class ProcessView:
         """Whether it was on a CPU at the latest look. Without a timeline, that may be a stack's."""
         stack = None if self.shows.timeline else self.stack()
         return self.state == "running" or bool(stack and stack.active)
+
+    @property
+    def status(self) -> Status:
+        """What the kernel says of it. All fields are empty where nobody has asked."""
+        return self.info.status or _NO_STATUS
+
+    @property
+    def wants_a_core(self) -> bool:
+        """Whether it was measured to run, or to be ready to, for most of the time."""
+        return (self.status.cpu_cores or 0) + (self.status.run_queue_share or 0) > 0.5
+
+    @property
+    def since_thaw(self) -> float:
+        """Seconds since it last ran again after being frozen. Infinite if it never was."""
+        return self.age(self.recording.thawed_at) if self.recording.thawed_at else math.inf
+
+    @property
+    def gpu_has_just_moved(self) -> bool:
+        """Whether its GPU has completed an op or reached a mark just now."""
+        moved_at = self.recording.device_moved_at
+        return bool(moved_at) and self.age(moved_at) < SILENT_AFTER
 
     @property
     def thresholds(self) -> Thresholds:
@@ -145,7 +167,7 @@ class ProcessView:
     @property
     def left_cleanly(self) -> bool:
         """`sys.exit(3)` leaves the clean mark too; only a zombie's exit code tells."""
-        return self.recording.exit == "clean" and not (self.info.status and self.info.status.exit_code)
+        return self.recording.exit == "clean" and not self.status.exit_code
 
     @cached_property
     def unbroken_ops(self) -> Sequence[Op]:
@@ -181,11 +203,14 @@ class ProcessView:
         return next((thread.id for thread in threads if thread.main), -1) if threads else 0
 
     @cached_property
+    def own_stacks(self) -> list[Stack]:
+        """Those that it has reported itself, which are from the moment of its ring."""
+        return next((dump.stacks for dump in self.info.dumps if dump.source == "self-report"), [])
+
+    @cached_property
     def main_is_joining(self) -> bool:
         """Its main thread only waits for other threads to end."""
-        reports = [dump for dump in self.info.dumps if dump.source == "self-report"]
-        stacks = [stack for dump in reports for stack in dump.stacks if stack.tid == self.info.pid]
-        innermost = [frame for stack in stacks for frame in stack.frames[:2]]
+        innermost = [f for stack in self.own_stacks if stack.tid == self.info.pid for f in stack.frames[:2]]
         return any(f.file.endswith("threading.py") and f.function in ("join", "_shutdown") for f in innermost)
 
     @cached_property
@@ -220,9 +245,8 @@ class ProcessView:
 
     def _unstamped_worker(self) -> int | None:
         """The kernel id of a thread that does the work beside the main one, by its process's own report."""
-        stacks = next((dump.stacks for dump in self.info.dumps if dump.source == "self-report"), [])
-        main = next((stack for stack in stacks if stack.tid == self.info.pid), None)
-        others = [stack for stack in stacks if stack is not main]
+        main = next((stack for stack in self.own_stacks if stack.tid == self.info.pid), None)
+        others = [stack for stack in self.own_stacks if stack is not main]
         if main is None or not others or frames.runs_the_model(main):
             return None
         found = next((stack for stack in others if stack.thread_name in self.peers_train_on), None)
@@ -243,9 +267,8 @@ class ProcessView:
 
     def stack_in(self, dump: StackDump, thread: int | None = None) -> Stack | None:
         tid = self.tid(thread)
-        return next((stack for stack in dump.stacks if tid and stack.tid == tid), None) or frames.main_stack(
-            dump
-        )
+        own = next((stack for stack in dump.stacks if tid and stack.tid == tid), None)
+        return own or frames.main_stack(dump)
 
     def tid(self, thread: int | None = None) -> int | None:
         wanted = self.working_thread if thread is None else thread

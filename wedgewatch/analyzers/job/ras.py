@@ -94,10 +94,8 @@ class Ras:
 
     def _find_behind(self, communicator: Communicator, operation: str, source: str) -> None:
         tally, members = communicator.tallies[operation], communicator.ranks.values()
-        named, fewest = (
-            {m.rank: m.launched[operation] for m in members if operation in m.launched},
-            min(tally),
-        )
+        named = {m.rank: m.launched[operation] for m in members if operation in m.launched}
+        fewest = min(tally)
         behind = {rank for rank, count in named.items() if count == fewest}
         ahead = named.keys() - behind
         if behind:

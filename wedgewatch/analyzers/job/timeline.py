@@ -4,7 +4,6 @@ Each process has its own clock and was read at its own moment. `ProcessView.mome
 clock, once, to seconds before the latest reading.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 HEARTBEAT_PERIOD = 0.5  # seconds, as in the ring's layout
@@ -27,11 +26,3 @@ class Moment(NamedTuple):
 def surely_before(first: Moment, second: Moment, by: float = 0.0) -> bool:
     """Whether `first` came more than `by` seconds before `second`, whatever the errors are."""
     return first.ago > second.ago + by + (0.0 if first.host == second.host else second.error)
-
-
-def earliest(moments: Iterable[Moment]) -> Moment | None:
-    return max(moments, default=None)
-
-
-def latest(moments: Iterable[Moment]) -> Moment | None:
-    return min(moments, default=None)

@@ -19,10 +19,8 @@ def observe(job: Job) -> Iterator[Observation]:
         if not last.stacks or errors.ends_a_wait(last.error, process.series.stack):
             seen.state, seen.activity = "waiting", "communication"
             seen.call = Op(process.series.call or "communication", "waiting", state="open")
-            seen.timed_out, seen.lost_peer = (
-                bool(errors.TIMED_OUT.search(last.error)),
-                bool(errors.LOST_PEER.search(last.error)),
-            )
+            seen.timed_out = bool(errors.TIMED_OUT.search(last.error))
+            seen.lost_peer = bool(errors.LOST_PEER.search(last.error))
             pipeline.name_sender(job, seen)
         yield seen
     for entry, reporter in job.logged("transport"):

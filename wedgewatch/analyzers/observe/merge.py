@@ -1,11 +1,11 @@
 """Gathers the observations of every kind of evidence, and merges those about one actor."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.job import Job
-from wedgewatch.analyzers.observe import gpus, logs, ras, stacks, stamps, states, work
+from wedgewatch.analyzers.observe import gpus, logs, stacks, stamps, states, work
 from wedgewatch.analyzers.observe.observation import Actor, Basis, Observation
 
 OBSERVERS: tuple[Callable[[Job], Iterable[Observation]], ...] = (
@@ -15,7 +15,6 @@ OBSERVERS: tuple[Callable[[Job], Iterable[Observation]], ...] = (
     stacks.observe,
     gpus.observe,
     work.observe,
-    ras.observe,
 )
 _CANNOT_ACT = ("gone", "stopped", "frozen")
 
@@ -32,9 +31,7 @@ def observe(job: Job) -> Observations:
 
 
 def merge(observations: Iterable[Observation]) -> Observations:
-    by_actor: dict[Actor, list[Observation]] = defaultdict(list)
-    for observation in observations:
-        by_actor[observation.actor].append(observation)
+    by_actor = grouped((observation.actor, observation) for observation in observations)
     ordered = sorted(by_actor, key=lambda actor: actor.process.sort_key)
     return Observations({actor: _merged(by_actor[actor]) for actor in ordered})
 

@@ -71,7 +71,7 @@ def _between_stamps(job: Job, process: ProcessView) -> Iterator[Observation]:
         yield seen
     # An engine hands the end of a step to another thread, which waits for the GPU.
     threads = {thread.tid: thread.id for thread in process.recording.threads}
-    for other in next((dump.stacks for dump in process.info.dumps if dump.source == "self-report"), ()):
+    for other in process.own_stacks:
         if other is not stack and other.tid and frames.activity(other) == "sync":
             actor = Actor(process, threads.get(other.tid, -other.tid))
             if actor != Actor.host(process):
@@ -86,9 +86,8 @@ def _from_series(job: Job, process: ProcessView) -> Iterator[Observation]:
     seen = _at(Actor.host(process), series.stack, job, since, Moment(0.0), series.call, series.moved)
     seen.looks, seen.moved = series.steady_for, series.moved
     if seen.state == "waiting":
-        woke = process.info.status is not None and process.info.status.woke
         # Behind a slow rank, the others are nearly always found in the same call, though each time a new one.
-        seen.moved = woke or (series.moved and series.communicating_share < STEADY_SHARE)
+        seen.moved = process.status.woke or (series.moved and series.communicating_share < STEADY_SHARE)
     elif seen.state == "parked" and seen.activity == "compute":
         # Asleep in an unknown call in C: a sleep or a lock, but `work.wait()` and a pool look the same.
         innermost = next((frame for frame in series.stack.frames if not frame.native), None)

@@ -1,13 +1,13 @@
 """The evidence that goes with any verdict: clocks, counts, histories, GPUs, notes and gaps."""
 
 from wedgewatch.analyzers.compare import agreement, channels, histories, lateness
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.gpus import describe_gpu
 from wedgewatch.analyzers.job.process import ProcessView
-from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.report import probes, quotes, undecided
-from wedgewatch.analyzers.report.phrases import at, count, duration, sentence, verb, who
-from wedgewatch.analyzers.report.processes import doing_of
+from wedgewatch.analyzers.report.phrases import at, count, duration, sentence, who, who_is
+from wedgewatch.analyzers.report.processes import by_place
 from wedgewatch.analyzers.rules import other_hosts, queues
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.waits.waits import Waits
@@ -32,6 +32,7 @@ def add(waits: Waits, clocks: list[Clock], finding: Finding) -> list[str]:
     if well:
         warnings = [*other_hosts.gaps(job), *differing, *comparison.differences]
         warnings += lateness.warnings(job) if finding.cause is not causes.NO_WORK else []
+        finding.evidence += probes.snapshot_lines(job)
     else:
         warnings = []
         finding.evidence += other_hosts.gaps(job)
@@ -40,14 +41,12 @@ def add(waits: Waits, clocks: list[Clock], finding: Finding) -> list[str]:
             line for line in comparison.differences if line.partition(": ")[2] not in finding.summary
         ]
         finding.evidence += probes.races(job) if is_wedge else []
-        finding.evidence += probes.snapshot_lines(job)
-        finding.evidence += _wedge_lines(waits, clocks, finding)
+        finding.evidence += probes.snapshot_lines(job) + _wedge_lines(waits, clocks, finding)
         has_histories = job.shows.every_op or not job.evidence.logged_ops  # a log has only the last op
         finding.ruled_out += filter(
             None, [comparison.identical if has_histories else "", _nobody_gone(waits)]
         )
         finding.ruled_out += job.ras.ruled_out + probes.ruled_out(job)
-    finding.evidence += probes.snapshot_lines(job) if well else []
     finding.evidence += [
         line for line in quotes.lines(job) if line[:-1].lower() not in finding.summary.lower()
     ]
@@ -64,9 +63,8 @@ def add(waits: Waits, clocks: list[Clock], finding: Finding) -> list[str]:
 def _wedge_lines(waits: Waits, clocks: list[Clock], finding: Finding) -> list[str]:
     job = waits.job
     waiting = [blocked for blocked in waits.blocked.values() if blocked.frozen]
-    lines = [_clock_line(clock) for clock in clocks if (clock.stalled_for or 0) >= 1 and not clock.coarse][
-        :MOST_LINES
-    ]
+    lines = [_clock_line(clock) for clock in clocks if (clock.stalled_for or 0) >= 1 and not clock.coarse]
+    del lines[MOST_LINES:]
     lines += [line for line in map(queues.describe, clocks) if line not in finding.summary][:MOST_LINES]
     lines += filter(None, map(_backlog_line, job.processes))
     for process in finding.culprits[:MOST_LINES]:
@@ -77,18 +75,11 @@ def _wedge_lines(waits: Waits, clocks: list[Clock], finding: Finding) -> list[st
     # Behind a straggler the counts part at innocent stages too.
     if boundary and (finding.cause.kind != "straggler" or boundary.stage in finding.culprits):
         lines.append(boundary.text)
-    for view in list(dict.fromkeys(blocked.peers.view for blocked in waiting if blocked.peers.seq))[
-        :MOST_LINES
-    ]:
-        if view is not None:
-            counts: dict[int, list[ProcessView]] = {}
-            for process in view.parts:
-                counts.setdefault(view.entered(process), []).append(process)
-            if len(counts) > 1:
-                sides = "; ".join(
-                    f"{n:,} by {who(counts[n])}" for n in sorted(counts, reverse=True)[:MOST_LINES]
-                )
-                lines.append(f"Collectives entered on {view.title}: {sides}.")
+    views = dict.fromkeys(blocked.peers.view for blocked in waiting if blocked.peers.seq)
+    for view in filter(None, list(views)[:MOST_LINES]):
+        if len(counts := grouped((view.entered(process), process) for process in view.parts)) > 1:
+            sides = "; ".join(f"{n:,} by {who(counts[n])}" for n in sorted(counts, reverse=True)[:MOST_LINES])
+            lines.append(f"Collectives entered on {view.title}: {sides}.")
     return lines + channels.count_lines(waits.streams, waiting)
 
 
@@ -101,7 +92,7 @@ def _clock_line(clock: Clock) -> str:
 
 
 def _backlog_line(process: ProcessView) -> str:
-    if process.info.status is None or (backlog := process.info.status.backlog) is None:
+    if (backlog := process.status.backlog) is None:
         return ""
     place = f"port {backlog.port}" if backlog.port else "the socket"
     oldest = f", the oldest for {duration(backlog.waited)}" if backlog.waited else ""
@@ -112,21 +103,16 @@ def _backlog_line(process: ProcessView) -> str:
 
 def _stack_lines(waits: Waits) -> list[str]:
     """Where the processes are of which there are only stacks, the largest group first."""
-    alike: dict[str, list[ProcessView]] = {}
-    for process in waits.job.processes:
-        if process.needed and not process.shows.every_wait and process.series.stack:
-            seen = waits.seen[Actor.host(process)]
-            alike.setdefault(doing_of(seen) + at(seen.site), []).append(process)
+    alike = by_place(waits, (p for p in waits.job.processes if p.needed and not p.shows.every_wait))
     lines = []
-    for doing, them in sorted(alike.items(), key=lambda item: -len(item[1]))[:MOST_PLACES]:
+    for doing, them in alike[:MOST_PLACES]:
         looks = min(process.series.steady_for for process in them)
         steady = f", in the last {looks} samples" if looks > 1 else ""
         if all(process.series.profiled for process in them):
             steady = f", for {min(process.series.share for process in them):.0%} of a profile"
-        lines.append(sentence(f"{who(them)} {verb(them, 'is', 'are')} {doing}{steady}"))
-    return lines + [f"The other processes are at {len(alike) - MOST_PLACES} more places."] * (
-        len(alike) > MOST_PLACES
-    )
+        lines.append(sentence(f"{who_is(them)} {doing}{steady}"))
+    more = len(alike) - MOST_PLACES
+    return lines + [f"The other processes are at {more} more places."] * (more > 0)
 
 
 def _stacks_to_take(waits: Waits, finding: Finding) -> list[str]:
@@ -141,11 +127,8 @@ def _stacks_to_take(waits: Waits, finding: Finding) -> list[str]:
     if not any(process.known for process in job.ranks):
         return ["stacks of the ranks: `py-spy dump --native --pid PID` for each"]
     gaps = []
-    if blind := [
-        process
-        for process in job.ranks
-        if not (process.series.stack or process.gone or (process.info.dumps and process.info.dumps[-1].error))
-    ]:
+    unread = (process for process in job.ranks if not (process.series.stack or process.gone))
+    if blind := [p for p in unread if not (p.info.dumps and p.info.dumps[-1].error)]:
         gaps.append(f"the stack of {who(blind)}; `py-spy dump --nonblocking` reads a stopped process")
     if with_stacks and not (job.evidence.known_stalled or finding.alarm):
         if all(len(process.series.stacks) < 2 and not process.series.profiled for process in with_stacks):
@@ -157,13 +140,9 @@ def _stacks_to_take(waits: Waits, finding: Finding) -> list[str]:
 
 def _nobody_gone(waits: Waits) -> str:
     processes = waits.job.processes
-    fine = (
-        all(process.state in ("running", "sleeping", "disk") for process in processes)
-        and not waits.job.unseen
-    )
-    return (
-        f"A dead or stopped process: all {len(processes)} are alive." if fine and len(processes) > 1 else ""
-    )
+    if waits.job.unseen or any(process.state not in ("running", "sleeping", "disk") for process in processes):
+        return ""
+    return f"A dead or stopped process: all {len(processes)} are alive." * (len(processes) > 1)
 
 
 def _gpu_lines(waits: Waits, finding: Finding) -> list[str]:
@@ -176,23 +155,19 @@ def _gpu_lines(waits: Waits, finding: Finding) -> list[str]:
 
 
 def _note_lines(processes: list[ProcessView]) -> list[str]:
-    alike: dict[str, list[ProcessView]] = {}
-    for process in processes:
-        latest = {note.name: note.value for note in process.recording.notes}
-        if latest:
-            alike.setdefault(", ".join(f"{name} = {value}" for name, value in latest.items()), []).append(
-                process
-            )
+    latest = {
+        p: {note.name: note.value for note in p.recording.notes} for p in processes if p.recording.notes
+    }
+    alike = grouped((", ".join(f"{name} = {value}" for name, value in latest[p].items()), p) for p in latest)
     return [f"Notes of {who(them)}: {notes}." for notes, them in list(alike.items())[:MOST_LINES]]
 
 
 def _gaps(waits: Waits) -> list[str]:
     job = waits.job
-    off: dict[str, list[ProcessView]] = {}
-    for process in job.processes:
-        for part, reason in process.recording.switched_off.items():
-            off.setdefault(f"{part} is off: {reason}", []).append(process)
-    lines = [f"{text} ({who(processes)})" for text, processes in off.items()]
+    off = grouped(
+        (part, process) for process in job.processes for part in process.recording.switched_off.items()
+    )
+    lines = [f"{part} is off: {reason} ({who(processes)})" for (part, reason), processes in off.items()]
     elsewhere, ops = job.evidence.elsewhere, job.evidence.logged_ops
     ranked = [process for process in job.processes if process.rank is not None]
     if ops and ranked and not job.size_is_stated:

@@ -1,8 +1,9 @@
 """How the report names processes, ops, places and amounts."""
 
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.waits.blocked import Blocked
@@ -61,6 +62,15 @@ def verb(processes: Iterable[ProcessView], singular: str, plural: str) -> str:
     return singular if len(set(processes)) == 1 else plural
 
 
+def who_is(processes: Collection[ProcessView]) -> str:
+    """Such as "rank 1 is" or "ranks 0-2 are"."""
+    return f"{who(processes)} {verb(processes, 'is', 'are')}"
+
+
+def who_has(processes: Collection[ProcessView]) -> str:
+    return f"{who(processes)} {verb(processes, 'has', 'have')}"
+
+
 def sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}."
 
@@ -116,14 +126,11 @@ def wait_name(job: Job, blocked: Blocked, brief: bool = False, with_sites: bool 
 
 def fold_waits(job: Job, waits: Iterable[Blocked], most: int = 3, first: Container[ProcessView] = ()) -> str:
     """Such as "rank 0 is in send to rank 1 at a.py:3; ranks 1-2 are in barrier #4 on ... at a.py:9"."""
-    alike: dict[str, list[ProcessView]] = {}
-    for blocked in sorted(
+    ordered = sorted(
         waits, key=lambda b: (b.process not in first, b.process.rank is None, b.process.rank or 0)
-    ):
-        alike.setdefault(wait_name(job, blocked, with_sites=True), []).append(blocked.process)
-    parts = [
-        f"{who(them)} {verb(them, 'is', 'are')} in {place}" for place, them in list(alike.items())[:most]
-    ]
+    )
+    alike = grouped((wait_name(job, blocked, with_sites=True), blocked.process) for blocked in ordered)
+    parts = [f"{who_is(them)} in {place}" for place, them in list(alike.items())[:most]]
     if rest := [process for them in list(alike.values())[most:] for process in them]:
         parts.append(f"{who(rest)} {verb(rest, 'waits', 'wait')} too")
     return "; ".join(parts)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe import marks
 from wedgewatch.analyzers.report.phrases import at, op_name, sentence, verb, who
@@ -53,9 +54,7 @@ def _awaited_op(waits: Waits, process: ProcessView) -> tuple[str, str] | None:
 
 def lines(waits: Waits, processes: list[ProcessView]) -> list[str]:
     """A sentence for each place at which the GPUs of some of these stand."""
-    alike: dict[str, list[ProcessView]] = {}
-    for process in filter(marks.has_marks, processes):
-        alike.setdefault(str(place_of(waits, process)), []).append(process)
+    alike = grouped((str(place_of(waits, p)), p) for p in processes if marks.has_marks(p))
     return [
         sentence(f"device marks show the {verb(them, 'GPU', 'GPUs')} of {who(them)} {place}")
         for place, them in alike.items()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.report.phrases import at, count, listed, who
@@ -69,11 +70,7 @@ def snapshot_lines(job: Job) -> list[str]:
 
 
 def _stable_blocks(job: Job) -> dict[str, list[tuple[ProcessView, StableCount]]]:
-    by_name = defaultdict(list)
-    for process in job.processes:
-        for counted in process.recording.stable:
-            by_name[counted.name].append((process, counted))
-    return by_name
+    return grouped((each.name, (p, each)) for p in job.processes for each in p.recording.stable)
 
 
 def races(job: Job) -> list[str]:
@@ -101,11 +98,8 @@ def ruled_out(job: Job) -> list[str]:
 
 
 def gaps(job: Job) -> list[str]:
-    alike: dict[tuple[str, str], list[ProcessView]] = defaultdict(list)
-    for process in job.processes:
-        for snapshot in process.info.snapshots:
-            if snapshot.problem:
-                alike[snapshot.name, snapshot.problem].append(process)
+    failed = ((p, snapshot) for p in job.processes for snapshot in p.info.snapshots if snapshot.problem)
+    alike = grouped(((snapshot.name, snapshot.problem), process) for process, snapshot in failed)
     lines = [f"snapshot {name} of {who(them)}: {problem}" for (name, problem), them in alike.items()]
     for dump in job.evidence.core_dumps:
         if dump.problem:

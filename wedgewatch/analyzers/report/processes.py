@@ -1,9 +1,12 @@
 """The verdict's line for each process."""
 
+from collections.abc import Iterable
+
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.analyzers.observe.observation import Actor, Observation
-from wedgewatch.analyzers.report.phrases import library_call, op_name, short_site, wait_name
+from wedgewatch.analyzers.report.phrases import at, library_call, op_name, short_site, wait_name
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.rules.straggler_causes import where
 from wedgewatch.analyzers.stacks import children, frames
@@ -93,7 +96,7 @@ def _child_line(child: Process) -> ProcessVerdict:
 
 
 def _state(waits: Waits, process: ProcessView, blocked: Blocked | None) -> str:
-    seen = waits.seen[Actor.host(process)]
+    seen = waits.host(process)
     if process.gone:
         return "exited" if process.recording.exit == "clean" else "dead"
     if process.stopped or process.state == "stopped":
@@ -112,7 +115,7 @@ def _doing(waits: Waits, process: ProcessView, blocked: Blocked | None) -> str:
     if blocked and blocked.peers is not waits.unnamed:
         return f"{'failed ' if blocked.failed else ''}in {wait_name(waits.job, blocked, brief=True)}"
     if not process.shows.every_wait and (blocked or process.series.stack) and not process.gone:
-        return doing_of(waits.seen[Actor.host(process)])
+        return doing_of(waits.host(process))
     if stamp and stamp.op.kind in ("idle", "span"):
         return f"in {stamp.op.name}"
     last = process.recording.ops[-1] if process.recording.ops else None
@@ -124,6 +127,13 @@ def _doing(waits: Waits, process: ProcessView, blocked: Blocked | None) -> str:
     return "between ops" if recent else f"after {op_name(waits.job, process, last, brief=True)}"
 
 
+def by_place(waits: Waits, processes: Iterable[ProcessView]) -> list[tuple[str, list[ProcessView]]]:
+    """Those that have a stack, by what it shows them to do and where. The commonest place comes first."""
+    seen = (waits.host(process) for process in processes if process.series.stack)
+    alike = grouped((doing_of(each) + at(each.site), each.actor.process) for each in seen)
+    return sorted(alike.items(), key=lambda place: -len(place[1]))
+
+
 def doing_of(seen: Observation) -> str:
     """What a stack shows a thread to be doing, such as "in all_reduce" or "waiting on a lock"."""
     stack = seen.actor.process.series.stack
@@ -133,7 +143,7 @@ def doing_of(seen: Observation) -> str:
         return "in a wait that timed out"
     if stack and frames.waits_for_build_lock(stack):
         return "waiting for a compiler's lock"
-    if seen.activity == "queue" and stack and any("dataloader" in frame.file for frame in stack.frames):
+    if seen.activity == "queue" and children.waits_for_data(stack):
         return "waiting on the data loader"
     unknown = {True: "active", False: "asleep or blocked", None: "outside communication"}
     return _DOING.get(seen.activity) or unknown[stack.active if stack else None]

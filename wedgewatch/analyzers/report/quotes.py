@@ -1,8 +1,8 @@
 """What the logs say, in the report's words."""
 
 import re
-from collections import defaultdict
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe import logs
@@ -52,19 +52,15 @@ def raising(entry: Logged) -> str:
 
 def exceptions(job: Job) -> list[str]:
     """The latest first. Ranks that raised one type at one line share a sentence."""
-    alike = defaultdict[object, list[tuple[Logged, ProcessView | None]]](list)
-    for entry, process in reversed(own_faults(job)):
-        alike[entry.text.partition(":")[0], site_of(entry.stack)].append((entry, process))
-    return [
-        sentence(f"{_subject(same)} {raising(same[0][0])}") for same in list(alike.values())[:MOST_QUOTES]
-    ]
+    latest = reversed(own_faults(job))
+    alike = grouped(((e.text.partition(":")[0], site_of(e.stack)), (e, process)) for e, process in latest)
+    shown = list(alike.values())[:MOST_QUOTES]
+    return [sentence(f"{_subject(same)} {raising(same[0][0])}") for same in shown]
 
 
 def lost_links(job: Job) -> list[str]:
     errors = job.logged("transport")
-    by_link = defaultdict[str, list[tuple[Logged, ProcessView | None]]](list)
-    for entry, process in [pair for pair in errors if pair[0].link] or errors:
-        by_link[entry.link].append((entry, process))
+    by_link = grouped((pair[0].link, pair) for pair in [pair for pair in errors if pair[0].link] or errors)
     found = []
     for link, same in list(by_link.items())[:MOST_QUOTES]:
         peers = list(dict.fromkeys(entry.peer for entry, _ in same if entry.peer))

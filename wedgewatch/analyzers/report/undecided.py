@@ -8,10 +8,19 @@ from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.logged import WAIT_FOR_ID
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe import logs
-from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.report import quotes
-from wedgewatch.analyzers.report.phrases import at, count, duration, fold_waits, sentence, verb, who
-from wedgewatch.analyzers.report.processes import doing_of
+from wedgewatch.analyzers.report.phrases import (
+    at,
+    count,
+    duration,
+    fold_waits,
+    sentence,
+    verb,
+    wait_name,
+    who,
+    who_is,
+)
+from wedgewatch.analyzers.report.processes import by_place, doing_of
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.stacks.frames import activity
 from wedgewatch.analyzers.waits.waits import Waits
@@ -97,15 +106,13 @@ def _timeouts(waits: Waits) -> _Words | None:
     ]
     if not timed_out:
         return None
-    them, places = (
-        [blocked.process for blocked in timed_out],
-        {(b.op.name, b.op.group, b.op.seq) for b in timed_out},
-    )
+    them = [blocked.process for blocked in timed_out]
+    places = {(blocked.op.name, blocked.op.group, blocked.op.seq) for blocked in timed_out}
     if len(places) > 1:
         seen = f"{who(them)} timed out in {len(places)} different ops ({fold_waits(job, timed_out, most=2)})"
     else:
         own = next((op for op in job.evidence.logged_ops if op.process == them[0].id and op.op), None)
-        place = fold_waits(job, timed_out[:1]).partition(" is in ")[2]
+        place = wait_name(job, timed_out[0], with_sites=True)
         kind = f", probably {quotes.kind_of(own)}" if own and quotes.kind_of(own) else ""
         seen = f"{who(them)} timed out after {duration(timed_out[0].lasted)} in {place}{kind}"
     same = len(places) == 1 and len(them) > 1
@@ -152,12 +159,10 @@ def _other_logs(waits: Waits) -> str:
 def _dump_signal(waits: Waits) -> _Words | None:
     job = waits.job
     heard = [process for _, process in job.logged("dump_signal") if process]
-    if not (
-        heard or any(process.recording.groups for process in job.processes if not process.shows.every_op)
-    ):
+    counted = [process for process in job.processes if process.recording.groups]
+    if not heard and all(process.shows.every_op for process in counted):
         return None
-    first = logs.timed_out_first(job)
-    heard = heard or [process for process in job.processes if process.recording.groups]
+    heard, first = heard or counted, logs.timed_out_first(job)
     done = [process for process in heard if not waits.of[process] and process not in first]
     origin = who(first) if first else "a rank"
     seen = f"{origin} timed out and set off a dump, but no line here names the op"
@@ -217,7 +222,7 @@ def _failed_waits(waits: Waits) -> _Words | None:
     subject = who(them) if all(process.rank is not None for process in them) else count(len(them), "rank")
     subject = "a rank" if subject == "1 rank" else subject
     what = "lost the connection to a peer" if lost else "timed out"
-    place = fold_waits(job, failed[:1]).partition(" is in ")[2]
+    place = wait_name(job, failed[0], with_sites=True)
     ruled_out = "A peer that is merely slow: it would have kept its connection." if lost else ""
     return _Words(
         f"{subject} {what} in {place}; {_coverage(waits)}",
@@ -284,7 +289,7 @@ def _starting(waits: Waits) -> _Words | None:
 def _engine_alone(waits: Waits) -> _Words | None:
     """Stacks of an engine's other processes, which are no ranks."""
     job = waits.job
-    others = [waits.seen[Actor.host(process)] for process in job.processes if process.series.stack]
+    others = [waits.host(process) for process in job.processes if process.series.stack]
     if not others or _places(waits) or any(gpu.faults for gpu in job.evidence.gpus):
         return None
     seen = next((each for each in others if each.state == "waiting"), others[0])
@@ -331,7 +336,7 @@ def _restart(waits: Waits) -> _Words | None:
 
 def _stacks(waits: Waits) -> _Words | None:
     job = waits.job
-    ranks = [waits.seen[Actor.host(process)] for process in job.ranks if process.series.stack]
+    ranks = [waits.host(process) for process in job.ranks if process.series.stack]
     if not ranks or all(seen.moved for seen in ranks) or any(gpu.faults for gpu in job.evidence.gpus):
         return None
     places, unheard = _places(waits), _unheard(waits)
@@ -367,13 +372,8 @@ def _no_complaint(waits: Waits) -> _Words | None:
 
 
 def _places(waits: Waits) -> str:
-    alike: dict[str, list[ProcessView]] = {}
-    for process in waits.job.ranks:
-        if process.series.stack:
-            seen = waits.seen[Actor.host(process)]
-            alike.setdefault(doing_of(seen) + at(seen.site), []).append(process)
-    places = sorted(alike.items(), key=lambda place: -len(place[1]))
-    parts = [f"{who(them)} {verb(them, 'is', 'are')} {doing}" for doing, them in places[:2]]
+    places = by_place(waits, waits.job.ranks)
+    parts = [f"{who_is(them)} {doing}" for doing, them in places[:2]]
     return ", and ".join(parts + ["the rest are elsewhere"] * (len(places) > 2))
 
 

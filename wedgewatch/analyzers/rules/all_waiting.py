@@ -3,6 +3,7 @@
 import re
 
 from wedgewatch.analyzers.compare.alignment import odd_ones_out
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.observe.pipeline import FROM_STAGE_BEFORE
@@ -42,22 +43,20 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
     )
     if not (stalled or spin or (asleep and len(places) > 1 and not job.in_engine)):
         return None
-    if any(blocked.op.kind == "sync" for blocked in waiting) and not all(
-        blocked.process.series.stack for blocked in waiting
-    ):
+    if any(b.op.kind == "sync" for b in waiting) and not all(b.process.series.stack for b in waiting):
         places = [waiting]  # a sync may be behind any op
     # Ranks run ahead of a stuck GPU by different amounts, and later stages only wait for them.
     first = [blocked for blocked in waiting if blocked.op.name != FROM_STAGE_BEFORE]
     if first and all(blocked.op.kind == "sync" for blocked in first) and not _odd_in_a_stage(first):
         waiting, places = first, [first]
-    if len(places) == 1 or any(waits.seen[Actor.gpu(process)].error for process in ranks):
+    if len(places) == 1 or any(waits.gpu(process).error for process in ranks):
         finding = devices.describe(waits, waiting)
         finding.alarm = None
         finding.looks = ENOUGH_LOOKS * spin
         finding.unconfirmed |= not spin and finding.cause.kind == "deadlock"
         return finding
     # The stages of a pipeline are at different places by design, so none of them is the odd one.
-    in_transfers = _POINT_TO_POINT.search(places[0][0].op.name)
+    in_transfers = _is_transfer(places[0][0])
     culprits = _odd_in_a_stage(waiting) or (
         ranks if in_transfers else odd_ones_out([[blocked.process for blocked in place] for place in places])
     )
@@ -69,20 +68,18 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
 
 def _odd_in_a_stage(waiting: list[Blocked]) -> list[ProcessView]:
     """The few ranks that are at another place than the many of their own stage."""
-    stages: dict[int, list[Blocked]] = {}
-    for blocked in waiting:
-        stages.setdefault(blocked.process.info.position.get("pp", 0), []).append(blocked)
+    stages = grouped((blocked.process.info.position.get("pp", 0), blocked) for blocked in waiting)
     odd = []
     for stage in stages.values():
         usual, *others = _by_place(stage)
         # One rank of a stage receives for all, which wait for it in a broadcast.
-        rest = [b.process for place in others for b in place if len(stages) == 1 or not _takes_input(b)]
-        if len(usual) >= USUAL_FOR_EACH_ODD * len(rest) and not _POINT_TO_POINT.search(usual[0].op.name):
+        rest = [b.process for place in others for b in place if len(stages) == 1 or not _is_transfer(b)]
+        if len(usual) >= USUAL_FOR_EACH_ODD * len(rest) and not _is_transfer(usual[0]):
             odd += rest
     return odd
 
 
-def _takes_input(blocked: Blocked) -> bool:
+def _is_transfer(blocked: Blocked) -> bool:
     return bool(_POINT_TO_POINT.search(blocked.op.name))
 
 
@@ -95,14 +92,8 @@ def _stands_without_the_unseen(waiting: list[Blocked]) -> bool:
 
 def _by_place(waiting: list[Blocked]) -> list[list[Blocked]]:
     """The largest group first. A log names the op where a stack shows the sync, so each is compared apart."""
-    all_have_stacks = all(blocked.process.series.stack for blocked in waiting)
-    places: dict[object, list[Blocked]] = {}
-    for blocked in waiting:
-        series = blocked.process.series
-        place = (
-            (series.doing, series.call, series.frame and series.frame.site)
-            if all_have_stacks
-            else blocked.op.name
-        )
-        places.setdefault(place, []).append(blocked)
+    if all(blocked.process.series.stack for blocked in waiting):
+        places = grouped((blocked.process.series.place, blocked) for blocked in waiting)
+    else:
+        places = grouped((blocked.op.name, blocked) for blocked in waiting)
     return sorted(places.values(), key=len, reverse=True)

@@ -3,6 +3,7 @@
 from itertools import chain
 
 from wedgewatch.analyzers.compare.alignment import odd_ones_out
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.history import signature
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Actor, Basis
@@ -18,6 +19,7 @@ from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.evidence import causes
 from wedgewatch.evidence.history import OPPOSITE
 
+_WHICH_SEND = "the start of the dumps, which would show which send belongs to which receive"
 _WHO_FINISHED = "the flight recorder's dumps, which show how far each rank had got in every group"
 
 
@@ -46,19 +48,11 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
     if any(
         blocked.op.kind in OPPOSITE and blocked.op.group in waits.job.lineup.unaligned for blocked in on_cycle
     ):
-        summary = f"{who(processes)} wait for each other, or the GPU of one of them has failed"
-        missing = "the start of the dumps, which would show which send belongs to which receive"
-        return Finding(
-            causes.CYCLE_OR_DEVICE,
-            sentence(f"{summary}: {fold_waits(waits.job, on_cycle)}"),
-            missing=[missing],
-        )
+        return _cycle_or_failed_gpu(waits, on_cycle, _WHICH_SEND)
     culprits = list(dict.fromkeys(chain(*map(_culprits, cycles))))
     assumed = not proven and any(_absence_is_assumed(waits, blocked) for blocked in on_cycle)
     if not proven and len(culprits) == len(processes) and _is_one_reading_of_many(on_cycle, assumed):
-        summary = f"{who(processes)} wait for each other, or the GPU of one of them has failed"
-        summary = sentence(f"{summary}: {fold_waits(waits.job, on_cycle)}")
-        return Finding(causes.CYCLE_OR_DEVICE, summary, missing=[_WHO_FINISHED])
+        return _cycle_or_failed_gpu(waits, on_cycle, _WHO_FINISHED)
     lasted = how_long(*on_cycle)
     if len(processes) == 1:
         lead = f"the threads of {who(processes)} have waited {lasted} for each other"
@@ -103,6 +97,12 @@ def _add_doubts_of_syncs(finding: Finding, unsampled: bool) -> None:
     # A loop that polls a tensor on the CPU has the same stack as a sync.
     finding.excused |= unsampled or finding.basis < Basis.STAMP
     finding.missing.append(NO_FEED)
+
+
+def _cycle_or_failed_gpu(waits: Waits, on_cycle: list[Blocked], missing: str) -> Finding:
+    them, places = who(blocked.process for blocked in on_cycle), fold_waits(waits.job, on_cycle)
+    summary = sentence(f"{them} wait for each other, or the GPU of one of them has failed: {places}")
+    return Finding(causes.CYCLE_OR_DEVICE, summary, missing=[missing])
 
 
 def _cycles(graph: WaitGraph) -> list[list[Actor]]:
@@ -166,9 +166,7 @@ def _names_no_sure_peer(blocked: Blocked) -> bool:
 
 
 def _culprits(cycle: list[Blocked]) -> list[ProcessView]:
-    sides: dict[object, list[ProcessView]] = {}
-    for blocked in cycle:
-        sides.setdefault(_place(blocked), []).append(blocked.process)
+    sides = grouped((_place(blocked), blocked.process) for blocked in cycle)
     return odd_ones_out(list(sides.values())) or [blocked.process for blocked in cycle]
 
 

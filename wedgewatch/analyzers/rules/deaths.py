@@ -15,9 +15,9 @@ from wedgewatch.analyzers.job.timeline import (
     surely_before,
 )
 from wedgewatch.analyzers.observe import states
-from wedgewatch.analyzers.observe.observation import Actor, Basis
+from wedgewatch.analyzers.observe.observation import Basis
 from wedgewatch.analyzers.report import training_advice
-from wedgewatch.analyzers.report.phrases import at, fold_waits, op_name, sentence, verb, who
+from wedgewatch.analyzers.report.phrases import at, fold_waits, op_name, sentence, verb, who, who_has
 from wedgewatch.analyzers.rules import silence
 from wedgewatch.analyzers.rules.failures import (
     Failure,
@@ -25,7 +25,7 @@ from wedgewatch.analyzers.rules.failures import (
     blamed,
     caused_by,
     ended_soon_after_failing,
-    failure_of,
+    failures_of,
 )
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.waits.waits import Waits
@@ -46,9 +46,7 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
         return _lost_peers(waits)
     if job.has_ended and len(gone) > 1 and not job.shows.timeline:
         return None  # nothing says which went first
-    failures = sorted(
-        filter(None, (failure_of(waits, process) for process in job.processes)), key=lambda f: -f.at.ago
-    )
+    failures = sorted(failures_of(waits, job.processes), key=lambda failure: -failure.at.ago)
     # A rank that fails an op and then ends is a casualty, and the fault lies with whom it failed against.
     casualties = {f.process for f in failures if f.op.kind != "waiting" or any(peer.gone for peer in f.peers)}
     casualties = {process for process in casualties if not process.gone or ended_soon_after_failing(process)}
@@ -61,24 +59,17 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
         job, [f for f in failures if f.at.ago >= failures[0].at.ago - FAILURES_AT_ONCE], suspects
     )
     accused |= _ended_the_job(job, candidates)
-    missed = [
-        process
-        for process in candidates
-        if process in accused or _is_awaited(waits, process) or not process.shows.timeline
-    ]
+    missed = [p for p in candidates if p in accused or _is_awaited(waits, p) or not p.shows.timeline]
     missed = missed or _leaving_work_pending(job, candidates, clocks)
-    if not any(clock.pending for clock in clocks) and (
-        unasked := _lost_by_a_server(job, candidates, closings)
-    ):
-        missed = unasked
+    is_pending = any(clock.pending for clock in clocks)
+    if not is_pending:
+        missed = _lost_by_a_server(job, candidates, closings) or missed
     # A clean exit is a normal end, unless it left work undone.
-    has_work = any(clock.pending for clock in clocks) or work_is_left(job)
+    has_work = is_pending or work_is_left(job)
     fed = any(clock.fed for clock in clocks)
     has_work |= not fed and any(f.process.recording.exit == "failed" for f in failures)
     found_dead = set(_found_dead(job))
-    culprits = [
-        process for process in missed if has_work or not process.left_cleanly or process in found_dead
-    ]
+    culprits = [p for p in missed if has_work or not p.left_cleanly or p in found_dead]
     if not culprits and (fed or not missed):
         return None
     first = _went_first(job, culprits or missed, candidates, accused, first_failure)
@@ -96,7 +87,7 @@ def _lost_peers(waits: Waits) -> Finding | None:
     lost = [blocked.process for blocked in waits.blocked.values() if blocked.seen.lost_peer]
     if not lost:
         return None
-    others = [waits.seen[Actor.host(p)] for p in waits.job.ranks if p.known and not waits.of[p]]
+    others = [waits.host(p) for p in waits.job.ranks if p.known and not waits.of[p]]
     if others and all(seen.error for seen in others):
         raised = [seen.actor.process for seen in others]
         summary = (
@@ -104,7 +95,7 @@ def _lost_peers(waits: Waits) -> Finding | None:
         )
         return Finding(causes.DIED_OF_EXCEPTION, sentence(summary), raised, basis=Basis.LOG_LINE)
     silent = silence.missing_beside_complaints(waits)
-    if silent and not any(blocked.seen.timed_out for blocked in waits.blocked.values()):
+    if silent and not waits.timed_out():
         summary = f"{who(silent)} logged nothing, while {who(lost)} lost a connection"
         return Finding(causes.EXITED, sentence(summary), silent, basis=Basis.SILENCE)
     return None
@@ -114,7 +105,7 @@ def after_timeouts(finding: Finding, ended: list[ProcessView]) -> Finding:
     """If the waits that timed out lead to nobody, the ranks that they ended are all there is to name."""
     if not ended or finding.cause.kind == "straggler" or finding.cause is causes.OUT_OF_SIGHT:
         return finding
-    summary = sentence(f"{who(ended)} {verb(ended, 'has', 'have')} ended after a wait failed")
+    summary = sentence(f"{who_has(ended)} ended after a wait failed")
     return Finding(causes.DIED_OF_EXCEPTION, summary, ended, unconfirmed=True, evidence=[finding.summary])
 
 
@@ -122,7 +113,7 @@ def timed_out(waits: Waits) -> list[ProcessView]:
     """The ranks that ended soon after a long wait for a live peer failed. The fault lies further on."""
     job = waits.job
     ended = (p for p in job.processes if p.gone and p.needed and ended_soon_after_failing(p))
-    failures = [f for process in ended if (f := failure_of(waits, process)) and f.op.kind != "waiting"]
+    failures = [failure for failure in failures_of(waits, ended) if failure.op.kind != "waiting"]
     if not failures:
         return []
     # A wait also fails when its peer leaves, as at the end of every idle server.
@@ -155,27 +146,24 @@ def _first_on_their_hosts(job: Job) -> list[ProcessView]:
 
     def is_first(process: ProcessView) -> bool:
         rival = first[process.host]
-        seen = all(p.info.status and p.info.status.gone_for is not None for p in (process, rival))
+        seen = all(p.status.gone_for is not None for p in (process, rival))
         return _gone_for(rival) - _gone_for(process) <= (DEATHS_AT_ONCE if seen else HEARTBEAT_PERIOD)
 
     return list(filter(is_first, gone))
 
 
 def _gone_for(process: ProcessView) -> float:
-    seen = process.info.status.gone_for if process.info.status else None
+    seen = process.status.gone_for
     return process.age(process.last_sign) if seen is None else seen
 
 
 def _was_terminated(process: ProcessView) -> bool:
-    return process.info.status is not None and process.info.status.exit_signal == "SIGTERM"
+    return process.status.exit_signal == "SIGTERM"
 
 
 def _has_a_fate_of_its_own(process: ProcessView) -> bool:
-    status = process.info.status
-    ended_badly = process.recording.exit == "failed" or bool(
-        status and (status.exit_signal or status.exit_code)
-    )
-    return ended_badly and not _was_terminated(process)
+    ended_badly = process.recording.exit == "failed" or process.status.exit_signal or process.status.exit_code
+    return bool(ended_badly) and not _was_terminated(process)
 
 
 def _ended_the_job(job: Job, candidates: list[ProcessView]) -> set[ProcessView]:
@@ -183,7 +171,7 @@ def _ended_the_job(job: Job, candidates: list[ProcessView]) -> set[ProcessView]:
 
     On NCCL no op fails when a peer dies, so this may be all that shows it.
     """
-    seen = [p for p in job.ranks if p.info.status and p.info.status.gone_for is not None]
+    seen = [p for p in job.ranks if p.status.gone_for is not None]
     first_terminated = max(map(_gone_for, filter(_was_terminated, seen)), default=math.inf)
     early = {p for p in seen if _gone_for(p) > first_terminated + DEATHS_AT_ONCE}
     return set(filter(_has_a_fate_of_its_own, early.intersection(candidates)))
@@ -228,12 +216,8 @@ def _leaving_work_pending(job: Job, candidates: list[ProcessView], clocks: list[
 
 def _found_dead(job: Job) -> list[ProcessView]:
     """Those that the engine itself has missed, however politely they went."""
-    return [
-        dead
-        for finder in job.processes
-        for pid in finder.recording.lost
-        for dead in job.find(finder, str(pid))
-    ]
+    lost = ((finder, pid) for finder in job.processes for pid in finder.recording.lost)
+    return [dead for finder, pid in lost for dead in job.find(finder, str(pid))]
 
 
 def _lost_by_a_server(job: Job, candidates: list[ProcessView], closings: list[float]) -> list[ProcessView]:
@@ -255,7 +239,7 @@ def _lost_by_a_server(job: Job, candidates: list[ProcessView], closings: list[fl
         signalled = not _has_a_fate_of_its_own(process) and any(
             0 <= went.ago - ago < MISSED_AFTER for ago in closings
         )
-        seen = process.info.status.gone_for if process.info.status else None
+        seen = process.status.gone_for
         gone_by = (
             went.later_by(HEARTBEAT_PERIOD) if seen is None else went._replace(ago=seen + process.read_ago)
         )
@@ -315,23 +299,23 @@ def _last_line(process: ProcessView) -> str:
 def _advice(job: Job, process: ProcessView, cause: Cause) -> tuple[str, ...]:
     if cause is causes.EXITED and job.trains and (process.left_cleanly or _was_leaving(process)):
         return training_advice.UNEVEN_INPUTS, *cause.advice
-    if process.info.status and process.info.status.exit_signal in _CRASHES:
+    if process.status.exit_signal in _CRASHES:
         return ("It crashed or aborted by itself. Read the end of the log of {who}.",)
     return ()
 
 
 def _describe(waits: Waits, first: list[ProcessView], failures: list[Failure], has_work: bool) -> Finding:
     job, process = waits.job, first[0]
-    status, raised, basis = process.info.status, process.recording.raised, states.basis_of(process)
+    status, raised, basis = process.status, process.recording.raised, states.basis_of(process)
     if process.recording.exit == "failed" and raised:
         cause, fate = causes.DIED_OF_EXCEPTION, f"died of {raised[0].text}{at(raised[0].site)}"
     elif process.recording.exit:
         cause, fate = causes.EXITED, "exited before the others were done"
     elif _was_leaving(process) and against(failures, set(first)):
         cause, fate = causes.EXITED, "left the process group before the others were done"
-    elif status and status.exit_signal:
+    elif status.exit_signal:
         cause, fate = causes.KILLED, f"{verb(first, 'was', 'were')} killed by {status.exit_signal}"
-    elif status and status.exit_code:
+    elif status.exit_code:
         cause, fate = causes.EXITED, f"exited with code {status.exit_code}"
     elif not process.shows.timeline:  # a clean exit would look the same
         cause, fate = causes.EXITED, f"{verb(first, 'is', 'are')} gone"

@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 
 from wedgewatch.analyzers.job.process import RECENT_OPS, ProcessView
-from wedgewatch.analyzers.job.timeline import SILENT_AFTER
-from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.observe.stacks import IN_TORCH, LAUNCH
 from wedgewatch.analyzers.observe.streams import last_sync
 from wedgewatch.analyzers.report import positions
-from wedgewatch.analyzers.report.phrases import at, fold_waits, how_long, sentence, verb, who
+from wedgewatch.analyzers.report.phrases import at, fold_waits, how_long, sentence, who, who_is
 from wedgewatch.analyzers.rules.finding import Finding, weakest
 from wedgewatch.analyzers.waits.blocked import Blocked
 from wedgewatch.analyzers.waits.waits import Waits
@@ -23,22 +21,16 @@ PLACES_SHOWN = 8  # processes
 
 
 def computing(waits: Waits, processes: Iterable[ProcessView]) -> list[ProcessView]:
-    return [process for process in processes if waits.seen[Actor.gpu(process)].state == "working"]
+    return [process for process in processes if waits.gpu(process).state == "working"]
 
 
 def spinning(waits: Waits, processes: Iterable[ProcessView]) -> list[ProcessView]:
-    return [process for process in processes if waits.seen[Actor.gpu(process)].state == "waiting"]
-
-
-def has_just_moved(process: ProcessView) -> bool:
-    """Whether its GPU has completed an op or reached a mark just now."""
-    moved_at = process.recording.device_moved_at
-    return bool(moved_at) and process.age(moved_at) < SILENT_AFTER
+    return [process for process in processes if waits.gpu(process).state == "waiting"]
 
 
 def are_sampled(waits: Waits, processes: Iterable[ProcessView]) -> bool:
     """Whether it is known of each of these what its GPU does. One that is gone has none."""
-    return all(process.gone or waits.seen[Actor.gpu(process)].state != "unknown" for process in processes)
+    return all(process.gone or waits.gpu(process).state != "unknown" for process in processes)
 
 
 def describe(waits: Waits, inside: list[Blocked]) -> Finding:
@@ -49,7 +41,7 @@ def describe(waits: Waits, inside: list[Blocked]) -> Finding:
     spin = spinning(waits, job.processes)
     why, odd = _odd_ones(waits, inside, bool(spin))
     # One that is idle before an op waits for a word or an event, as one that spins does.
-    owed = [p for p in processes if p in waits.gpu_peers.short and waits.seen[Actor.gpu(p)].state == "idle"]
+    owed = [p for p in processes if p in waits.gpu_peers.short and waits.gpu(p).state == "idle"]
     all_wait = len(spin) + len(owed) >= len(processes)
     busy = computing(waits, processes) or computing(waits, job.ranks if all_wait else ())
     # Counts and samples lag behind marks: a rank that has just been handed the work still looks stuck.
@@ -75,7 +67,7 @@ def describe(waits: Waits, inside: list[Blocked]) -> Finding:
 
 def weigh_long_kernel(waits: Waits, finding: Finding, held: list[ProcessView]) -> None:
     """Marks show where a GPU stands, and only samples show that it does not compute there."""
-    if not are_sampled(waits, held) and not any(waits.seen[Actor.gpu(process)].error for process in held):
+    if not are_sampled(waits, held) and not any(waits.gpu(process).error for process in held):
         finding.unconfirmed = finding.excused = True
         finding.missing.append(_LONG_KERNEL)
     elif spinning(waits, held):
@@ -83,7 +75,7 @@ def weigh_long_kernel(waits: Waits, finding: Finding, held: list[ProcessView]) -
 
 
 def describe_computing(waits: Waits, busy: list[ProcessView], shown: list[Blocked]) -> Finding:
-    lead = f"{who(busy)} {verb(busy, 'is', 'are')} computing on the GPU, after {how_long(*shown)}"
+    lead = f"{who_is(busy)} computing on the GPU, after {how_long(*shown)}"
     return Finding(
         causes.COMPUTING, sentence(f"{lead}: {fold_waits(waits.job, shown)}"), busy, "progress_clock"
     )
@@ -91,7 +83,7 @@ def describe_computing(waits: Waits, busy: list[ProcessView], shown: list[Blocke
 
 def _odd_ones(waits: Waits, inside: list[Blocked], some_spin: bool) -> tuple[str, list[ProcessView]]:
     """The processes whose GPU or transport stands out, and how."""
-    gpus = {blocked.process: waits.seen[Actor.gpu(blocked.process)] for blocked in inside}
+    gpus = {blocked.process: waits.gpu(blocked.process) for blocked in inside}
     faulty = [process for process, gpu in gpus.items() if gpu.error]
     alone = [
         b.process
@@ -129,7 +121,7 @@ def _nobody(waits: Waits, shown: list[Blocked], some_spin: bool) -> Finding:
 
 
 def _may_be_one_long_kernel(waits: Waits, shown: list[Blocked], odd: list[ProcessView]) -> bool:
-    if any(blocked.seen.timed_out for blocked in shown) or any(waits.seen[Actor.gpu(p)].error for p in odd):
+    if any(blocked.seen.timed_out for blocked in shown) or any(waits.gpu(p).error for p in odd):
         return False
     if waits.job.logged("stall"):  # the engine's own timeout has passed
         return False

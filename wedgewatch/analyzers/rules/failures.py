@@ -20,9 +20,11 @@ class Failure:
     peers: list[ProcessView]  # any of which could have caused it; the members of a group share one list
 
 
-def failure_of(waits: Waits, process: ProcessView) -> Failure | None:
-    if (op := process.failure) is None:
-        return None
+def failures_of(waits: Waits, processes: Iterable[ProcessView]) -> list[Failure]:
+    return [_failure(waits, process, process.failure) for process in processes if process.failure]
+
+
+def _failure(waits: Waits, process: ProcessView, op: Op) -> Failure:
     view = waits.job.view(process, op.group)
     if op.kind == "waiting":
         peers = waits.host_peers.of(process, op).absent
@@ -34,10 +36,8 @@ def failure_of(waits: Waits, process: ProcessView) -> Failure | None:
 
 
 def ended_soon_after_failing(process: ProcessView) -> bool:
-    return (
-        process.failure is not None
-        and process.last_sign - (process.failure.ended or 0.0) < FAILURE_KILLS_WITHIN
-    )
+    op = process.failure
+    return op is not None and process.last_sign - (op.ended or 0.0) < FAILURE_KILLS_WITHIN
 
 
 def against(failures: list[Failure], processes: set[ProcessView]) -> list[Failure]:

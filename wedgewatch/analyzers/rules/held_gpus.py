@@ -5,7 +5,7 @@ from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.analyzers.observe import marks
 from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.report import positions
-from wedgewatch.analyzers.report.phrases import at, duration, fold_waits, sentence, verb, who
+from wedgewatch.analyzers.report.phrases import at, duration, fold_waits, sentence, verb, who_has, who_is
 from wedgewatch.analyzers.rules import devices
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.waits.waits import Waits
@@ -21,7 +21,7 @@ _MARKS_IN_GRAPHS = (
 def find(waits: Waits, processes: list[ProcessView]) -> Finding | None:
     """`processes` are one replica's. None of their hosts is stuck by itself."""
     ranks = [process for process in processes if process.rank is not None and not process.gone]
-    if not any(map(marks.has_marks, ranks)) or any(waits.seen[Actor.gpu(p)].error for p in ranks):
+    if not any(map(marks.has_marks, ranks)) or any(waits.gpu(p).error for p in ranks):
         return None
     free = [p for p in ranks if marks.has_marks(p) and _stands_still(p) and not _lacks_a_peer(waits, p)]
     replays = {p: op for p in free if (op := marks.replay_under_way(p)) and p.age(op.posted) >= FROZEN_AFTER}
@@ -43,8 +43,8 @@ def complete(waits: Waits, finding: Finding, ends: list[Actor]) -> None:
         waiting = [blocked.process for blocked in waits.waiting_for(short) if blocked.stream]
         if there := [p for p in waiting if not all(stream.is_ahead for stream in waits.streams.busy(p))]:
             finding.evidence.append(
-                f"Device marks show that {who(there)} {verb(there, 'has', 'have')} got to the op that"
-                f" {who(short)} {verb(short, 'has', 'have')} enqueued and not reached."
+                f"Device marks show that {who_has(there)} got to the op that"
+                f" {who_has(short)} enqueued and not reached."
             )
         _add_gap(finding, short)
     if len(short) == len(ends) and finding.cause is causes.DEVICE:
@@ -78,7 +78,7 @@ def _is_outside_all_ops(waits: Waits, process: ProcessView) -> bool:
 
 def _stalled(waits: Waits, held: list[ProcessView]) -> Finding:
     places = {process: positions.place_of(waits, process) for process in held}
-    summary = f"{who(held)} {verb(held, 'is', 'are')} stalled on the GPU {places[held[0]]}".rstrip()
+    summary = f"{who_is(held)} stalled on the GPU {places[held[0]]}".rstrip()
     return Finding(
         causes.DEVICE,
         sentence("; ".join(filter(None, [summary, _others(waits, held)]))),
@@ -99,10 +99,10 @@ def _in_replays(waits: Waits, replays: dict[ProcessView, Op], ranks: list[Proces
     place = f"{replay.name}{at(replay.site)}"
     lasted = duration(min(p.age(max(op.posted, p.recording.device_moved_at)) for p, op in replays.items()))
     if busy := devices.computing(waits, inside):
-        summary = f"{who(busy)} {verb(busy, 'is', 'are')} computing on the GPU, {lasted} into {place}"
+        summary = f"{who_is(busy)} computing on the GPU, {lasted} into {place}"
         return Finding(causes.COMPUTING, sentence(summary), busy, "progress_clock")
     spinning = devices.spinning(waits, inside)
-    if spinning and any(waits.seen[Actor.gpu(process)].state == "idle" for process in inside):
+    if spinning and any(waits.gpu(process).state == "idle" for process in inside):
         return None
     if len(inside) < len(ranks) and devices.computing(waits, ranks):  # they may wait for it, out of sight
         return None
@@ -112,7 +112,7 @@ def _in_replays(waits: Waits, replays: dict[ProcessView, Op], ranks: list[Proces
     if told_apart and inside == [first]:
         finding = _stalled(waits, inside)
     else:
-        summary = f"The {verb(inside, 'GPU', 'GPUs')} of {who(inside)} {verb(inside, 'has', 'have')} stood"
+        summary = f"The {verb(inside, 'GPU', 'GPUs')} of {who_has(inside)} stood"
         summary += f" inside {place} for {lasted}"
         summary += ", and the fault is in at least one of them." if told_apart else "."
         sites = {process: op.site for process, op in replays.items()}

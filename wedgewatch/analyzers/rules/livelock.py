@@ -7,7 +7,16 @@ from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.job.timeline import FROZEN_AFTER, HEARTBEAT_PERIOD
 from wedgewatch.analyzers.observe.observation import Actor
-from wedgewatch.analyzers.report.phrases import at, count, duration, sentence, verb, wait_name, who
+from wedgewatch.analyzers.report.phrases import (
+    at,
+    count,
+    duration,
+    sentence,
+    verb,
+    wait_name,
+    who,
+    who_is,
+)
 from wedgewatch.analyzers.rules import queues
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.rules.straggler_causes import is_computing
@@ -96,10 +105,7 @@ def describe(waits: Waits, clock: Clock, turning: list[Actor]) -> Finding:
     if computing := [process for process in processes if is_computing(waits, process)]:
         finding.excused = True
         finding.evidence.append(
-            sentence(
-                f"{who(computing)} {verb(computing, 'is', 'are')} computing:"
-                " one long step, or work done over again"
-            )
+            sentence(f"{who_is(computing)} computing: one long step, or work done over again")
         )
     return finding
 

@@ -2,15 +2,14 @@
 
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
-from wedgewatch.analyzers.observe.observation import Actor, Basis
+from wedgewatch.analyzers.observe.observation import Basis
 from wedgewatch.analyzers.report import quotes
-from wedgewatch.analyzers.report.phrases import at, sentence, verb, who
+from wedgewatch.analyzers.report.phrases import at, sentence, verb, who, who_is
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.stacks import frames
 from wedgewatch.analyzers.stacks.own_line import site_of
 from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.evidence import causes
-from wedgewatch.evidence.logs import Logged
 
 
 def refine(finding: Finding, waits: Waits, stalled: bool) -> Finding:
@@ -31,9 +30,7 @@ def _names_nobody(finding: Finding) -> bool:
 def _raised(finding: Finding, waits: Waits, stalled: bool) -> Finding | None:
     """Some ranks raised an exception of their own, and then the job waited or its launcher ended it."""
     job = waits.job
-    faults: dict[ProcessView, Logged] = {
-        p: entry for entry, p in quotes.own_faults(job) if p and p in job.ranks
-    }
+    faults = {p: entry for entry, p in quotes.own_faults(job) if p and p in job.ranks}
     if finding.cause is causes.ABSENT:
         them = [process for process in finding.culprits if process in faults]
     elif _names_nobody(finding):
@@ -62,7 +59,7 @@ def _is_everyone(job: Job, them: list[ProcessView]) -> bool:
 
 
 def _what_followed(waits: Waits, them: list[ProcessView]) -> str:
-    timed_out = [b.process for b in waits.blocked.values() if b.seen.timed_out and b.process not in them]
+    timed_out = [blocked.process for blocked in waits.timed_out() if blocked.process not in them]
     if timed_out:
         return f"{who(timed_out)} then timed out"
     return "the job then stalled" if waits.job.evidence.known_stalled else "the engine then began to wait"
@@ -76,7 +73,7 @@ def _watchdog_stuck(finding: Finding, waits: Waits, stalled: bool) -> Finding | 
         return None
     gil = {process for _, process in waits.job.logged("gil_held")}.issuperset(them)
     where = "holding the GIL" if gil else "stuck in a CUDA call or holding the GIL"
-    summary = f"{who(them)} {verb(them, 'is', 'are')} {where}: torch saw no heartbeat of NCCL's watchdog"
+    summary = f"{who_is(them)} {where}: torch saw no heartbeat of NCCL's watchdog"
     return Finding(
         causes.GIL if gil else causes.STUCK,
         sentence(f"{summary}; {_what_followed(waits, them)}"),
@@ -90,8 +87,7 @@ def _watchdog_stuck(finding: Finding, waits: Waits, stalled: bool) -> Finding | 
 def _lost_link(finding: Finding, waits: Waits, stalled: bool) -> Finding | None:
     errors = waits.job.logged("transport")
     reporters = {process for _, process in errors}
-    explained = _names_nobody(finding) and reporters.issuperset(finding.culprits)
-    if not errors or not (explained or not finding.culprits):
+    if not (errors and _names_nobody(finding) and reporters.issuperset(finding.culprits)):
         return None
     cause = causes.TRANSPORT if finding.cause.kind == "deadlock" else causes.LOST_LINK
     better = Finding(cause, quotes.lost_links(waits.job)[0], basis=Basis.LOG_LINE, unconfirmed=True)
@@ -115,7 +111,7 @@ def _more_members(finding: Finding, waits: Waits, stalled: bool) -> Finding | No
         return None
     if job.size_is_stated or any(process.info.dumps for process in job.ranks):
         return None
-    them = [blocked.process for blocked in waits.blocked.values() if blocked.seen.timed_out]
+    them = [blocked.process for blocked in waits.timed_out()]
     finding.unconfirmed = True
     finding.next_steps = [
         f"If the group has members besides {who(them)}, add their logs: look for one with no timeout.",
@@ -129,7 +125,7 @@ def _no_answer(finding: Finding, waits: Waits, stalled: bool) -> Finding | None:
     job = waits.job
     mute = {process: entry for entry, process in job.logged("no_answer") if process}
     others = [process for process in job.ranks if process not in mute]
-    waiting = [process for process in others if waits.seen[Actor.host(process)].state == "waiting"]
+    waiting = [process for process in others if waits.host(process).state == "waiting"]
     if not (mute and _names_nobody(finding) and len(others) == len(waiting) >= len(mute)):
         return None
     them = list(mute)
@@ -157,7 +153,7 @@ def _behind_a_build_lock(finding: Finding, waits: Waits, stalled: bool) -> Findi
     wait += at(site_of(stacks[waiting[0]]))
     if builders:
         place = at(site_of(stacks[builders[0]]))
-        summary = f"{who(builders)} {verb(builders, 'is', 'are')} compiling{place}; {wait}"
+        summary = f"{who_is(builders)} compiling{place}; {wait}"
         return Finding(causes.COMPILING, sentence(summary), builders, basis=Basis.STACK)
     return Finding(
         causes.FILE_LOCK,

@@ -2,6 +2,7 @@
 
 from wedgewatch.analyzers.compare import alignment
 from wedgewatch.analyzers.compare.alignment import Split
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.groups import GroupView
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Basis
@@ -22,10 +23,7 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
     """A difference in an op that finished is only a warning, so this starts from those that didn't."""
     stuck = [b for b in waits.blocked.values() if b.peers.view and (b.frozen or b.failed or b.process.gone)]
     findings = [_in_plans(waits, stuck, stalled)]
-    by_op: dict[object, list[Blocked]] = {}
-    for blocked in stuck:
-        by_op.setdefault(blocked.peers, []).append(blocked)
-    for in_op in by_op.values():
+    for in_op in grouped((blocked.peers, blocked) for blocked in stuck).values():
         if split := _split(waits, in_op[0]):
             findings.append(_judge(waits, split, in_op, stalled))
     found = [finding for finding in findings if finding]
@@ -132,11 +130,9 @@ def _in_plans(waits: Waits, stuck: list[Blocked], stalled: bool) -> Finding | No
         name, ranks = view.name.partition("#")[0], tuple(sorted(view.ranks))
         if all(plans.get(process, {}).get(name, view.ranks) == ranks for process in absent):
             continue
+        own = [process for process in plans if process.world == blocked.process.world]
         for step in plans[blocked.process]:
-            sides: dict[tuple[int, ...], list[ProcessView]] = {}
-            for process, plan in plans.items():
-                if step in plan and process.world == blocked.process.world:
-                    sides.setdefault(plan[step], []).append(process)
+            sides = grouped((plans[process][step], process) for process in own if step in plans[process])
             if len(sides) > 1:
                 return _differing_plans(step, sides, blocked, bool(waits.job.unseen))
     return None

@@ -3,11 +3,19 @@
 import math
 
 from wedgewatch.analyzers.compare import agreement
-from wedgewatch.analyzers.job.clock import Clock
+from wedgewatch.analyzers.job.clock import Clock, most_stalled
 from wedgewatch.analyzers.job.gpus import gpu_state
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.observe.observation import Actor, Basis
-from wedgewatch.analyzers.report.phrases import at, count, duration, fold_waits, sentence, verb, who
+from wedgewatch.analyzers.report.phrases import (
+    at,
+    count,
+    duration,
+    fold_waits,
+    sentence,
+    who,
+    who_is,
+)
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.rules.straggler_causes import where
 from wedgewatch.analyzers.rules.suspicion import NO_FEED, SUSPICIOUS_AFTER
@@ -29,20 +37,16 @@ def describe(waits: Waits, clocks: list[Clock]) -> Finding:
         return Finding(causes.PAUSED, summary, unconfirmed=not job.shows.whole_host)
     if not job.shows.timeline:
         return _from_metrics(clocks[0]) or _from_histories(waits) or _idle_ranks(waits) or _undecided(waits)
-    if busy := [clock for clock in clocks if clock.pending]:
-        return _with_work(
-            waits, max(busy, key=lambda clock: -1.0 if clock.grace else clock.stalled_for or 0.0)
-        )
+    if busy := most_stalled(clocks):
+        return _with_work(waits, busy)
     if phase := next((clock.phase for clock in clocks if clock.phase), None):
         return Finding(causes.GRACE, f"The job is in a phase known to be long: {phase.name}.")
     progress_age = min(clock.progress_age for clock in clocks)
     if any(clock.fed for clock in clocks) and progress_age >= IDLE_AFTER:
         return Finding(causes.NO_WORK, "No work is pending.", conclusive=True)
-    return (
-        _advancing(progress_age, conclusive=True)
-        if progress_age < SUSPICIOUS_AFTER
-        else _without_a_feed(waits)
-    )
+    if progress_age < SUSPICIOUS_AFTER:
+        return _advancing(progress_age, conclusive=True)
+    return _without_a_feed(waits)
 
 
 def ended(clocks: list[Clock]) -> Finding:
@@ -131,11 +135,8 @@ def _from_histories(waits: Waits) -> Finding | None:
     if not job.shows.every_op or any(process.info.dumps or process.info.profile for process in job.processes):
         return None
     if waits.blocked:
-        shown = fold_waits(
-            job,
-            filter(None, (waits.principal(p) or next(iter(waits.of[p]), None) for p in job.processes)),
-            most=2,
-        )
+        found = (waits.principal(p) or next(iter(waits.of[p]), None) for p in job.processes)
+        shown = fold_waits(job, filter(None, found), most=2)
         summary = f"Ops were in flight, as in any running job, and the dumps don't show them stuck: {shown}."
         return Finding(
             causes.IN_FLIGHT,
@@ -156,7 +157,7 @@ def _from_histories(waits: Waits) -> Finding | None:
 
 def _idle_ranks(waits: Waits) -> Finding | None:
     job = waits.job
-    seen = [waits.seen[Actor.host(process)] for process in job.processes if process.needed and process.known]
+    seen = [waits.host(process) for process in job.processes if process.needed and process.known]
     idle = [each.actor.process for each in seen if each.state == "idle" and each.actor.process in job.ranks]
     busy = [each for each in seen if each.state != "idle"]
     # An idle SGLang stage keeps passing empty batches on, so only its metrics show that there is no work.
@@ -165,14 +166,14 @@ def _idle_ranks(waits: Waits) -> Finding | None:
         return None
     return Finding(
         causes.NO_WORK,
-        sentence(f"{who(idle)} {verb(idle, 'is', 'are')} waiting for new work"),
+        sentence(f"{who_is(idle)} waiting for new work"),
         basis=Basis.STACK,
     )
 
 
 def _undecided(waits: Waits) -> Finding:
     job, gpus = waits.job, waits.job.evidence.gpus
-    ranks = [waits.seen[Actor.host(process)] for process in job.ranks if process.known]
+    ranks = [waits.host(process) for process in job.ranks if process.known]
     if faulty := next((gpu for gpu in gpus if gpu.faults), None):
         name = faulty.bus_id or faulty.index
         summary = f"GPU {name} has a fault, {faulty.faults[0]}, but nothing here shows a rank that waits"

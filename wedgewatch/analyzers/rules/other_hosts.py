@@ -5,9 +5,19 @@ import math
 from wedgewatch.analyzers.job.clock import Clock, work_is_left
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
-from wedgewatch.analyzers.report.phrases import at, duration, how_long, listed, op_name, sentence, verb, who
+from wedgewatch.analyzers.report.phrases import (
+    at,
+    duration,
+    how_long,
+    listed,
+    op_name,
+    sentence,
+    verb,
+    who,
+    who_is,
+)
 from wedgewatch.analyzers.rules import deaths
-from wedgewatch.analyzers.rules.failures import against, failure_of
+from wedgewatch.analyzers.rules.failures import against, failures_of
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.evidence import causes
@@ -41,8 +51,7 @@ def _failed_against_unheard(waits: Waits, clocks: list[Clock]) -> Finding | None
     job = waits.job
     if not job.unheard or deaths.surely_first(job):
         return None
-    failures = [failure for process in job.processes if (failure := failure_of(waits, process))]
-    failures = against(failures, set(job.unheard))
+    failures = against(failures_of(waits, job.processes), set(job.unheard))
     if not failures:
         return None
     first = max(failures, key=lambda failure: failure.at)
@@ -91,7 +100,7 @@ def where_culprits_are(job: Job, finding: Finding) -> str:
     culprits = [process for process in finding.culprits if process.recorded and process.host]
     if not (job.spans_hosts and culprits):
         return ""
-    return sentence(f"{who(culprits)} {verb(culprits, 'is', 'are')} on {_hosts_of(culprits)}")
+    return sentence(f"{who_is(culprits)} on {_hosts_of(culprits)}")
 
 
 def gaps(job: Job) -> list[str]:

@@ -38,7 +38,7 @@ def activity(waits: Waits, clock: Clock) -> Activity:
     """Any free process counts: a parked one may be waiting for its result, in a way that nothing shows."""
     live = [process for process in clock.processes if process in waits.working and not process.gone]
     ends = [actor.process for actor in waits.ends(live) if actor.process.known and not actor.process.gone]
-    everyone = [p for p in dict.fromkeys([*live, *ends]) if waits.seen[Actor.host(p)].state != "idle"]
+    everyone = [p for p in dict.fromkeys([*live, *ends]) if waits.host(p).state != "idle"]
     free = [process for process in everyone if not work.is_held_up(waits, process)]
     quiet = (min(work.since_work(waits, process), work.since_op(process)) for process in everyone)
     spans = (each.until - each.since for process in free or everyone if (each := process.info.work))
@@ -83,12 +83,8 @@ def is_parked(waits: Waits, process: ProcessView, seconds: float) -> bool:
 
 def as_work(waits: Waits, clock: Clock, finding: Finding) -> Finding:
     """The same finding, in which culprits that work are said to, and are not called stuck."""
-    if (
-        clock.requests
-        or finding.cause.kind != "straggler"
-        or not finding.states
-        or finding.cause is causes.DEVICE
-    ):
+    is_straggler = finding.cause.kind == "straggler" and finding.cause is not causes.DEVICE
+    if clock.requests or not (is_straggler and finding.states):
         return finding
     return stragglers.describe(
         waits, list(map(Actor.host, finding.culprits)), finding.alarm, work_counts=True

@@ -28,7 +28,7 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
     left = [process for process in parts if not process.gone]
     # It may drain its requests for as long as they advance, and each process that goes is a step too.
     moves = [process.age(process.last_sign) for process in parts if process.gone]
-    moves += [process.age(process.recording.thawed_at) for process in left if process.recording.thawed_at]
+    moves += [process.since_thaw for process in left]
     still_for = min(told_ago, *moves, *(clock.progress_age for clock in clocks))
     limit = PHASE_FACTOR * job.thresholds.stall_after
     if not left or still_for < limit:

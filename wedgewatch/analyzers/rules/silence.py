@@ -5,7 +5,6 @@ gaps more likely mean that lines or files are missing.
 """
 
 from wedgewatch.analyzers.job.process import ProcessView
-from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.observe.pipeline import FROM_STAGE_BEFORE
 from wedgewatch.analyzers.waits.waits import Waits
 
@@ -27,9 +26,8 @@ def silent_ranks(waits: Waits, unseen_ends: list[ProcessView]) -> list[ProcessVi
 
 def _among_timeouts(waits: Waits, unseen_ends: list[ProcessView]) -> list[ProcessView]:
     """Had they been waiting in the same group, they would have timed out too."""
-    timed_out = (blocked for blocked in waits.blocked.values() if blocked.seen.timed_out)
     silent: set[ProcessView] = set()
-    for view in {waits.job.view(blocked.process, blocked.call.group) for blocked in timed_out}:
+    for view in {waits.job.view(blocked.process, blocked.call.group) for blocked in waits.timed_out()}:
         unheard = [process for process in view.members if not process.known] if view else []
         size = len(view.members) if view else 0
         if size and HEARD_FOR_EACH_SILENT * (len(unheard) + _beyond(waits, size)) <= size - len(unheard):
@@ -62,11 +60,8 @@ def _only_one_missing(waits: Waits, unseen_ends: list[ProcessView]) -> list[Proc
 def missing_beside_complaints(waits: Waits) -> list[ProcessView]:
     """Every rank that was heard has failed for want of a peer, without saying which."""
     job = waits.job
-    heard = [waits.seen[Actor.host(process)] for process in job.ranks if process.known]
-    unheard = [
-        *job.unseen,
-        *(process for process in job.ranks if not process.known and process.rank is not None),
-    ]
+    heard = [waits.host(process) for process in job.ranks if process.known]
+    unheard = [*job.unseen, *(p for p in job.ranks if not p.known and p.rank is not None)]
     # When a whole job is ended, the first ranks to go log nothing, and the rest lose their peers.
     cut_off = bool(job.logged("cancelled") or job.logged("repeats_dropped"))
     complained = all(seen.error and (seen.timed_out or (seen.lost_peer and not cut_off)) for seen in heard)

@@ -109,7 +109,7 @@ def _follow(pipeline: _Pipeline, members: list[ProcessView], paces: Paces, now: 
 def _in_work_for(job: Job, processes: list[ProcessView]) -> float:
     """Seconds for which they have had work and no grace. A rank that waits for requests looks slow too."""
     replicas = {"", *(process.replica for process in processes)}
-    feeds = [(p, feed) for p in job.processes for feed in p.recording.feeds if feed.pending]
+    feeds = [(process, feed) for process, feed in job.feeds if feed.pending]
     ages = [p.age(feed.pending_since) for p, feed in feeds if feed.replica in replicas or replicas == {""}]
     pending_for = math.inf if job.thresholds.always_busy else max(ages, default=0.0)
     return min([pending_for, *(p.age(grace.end) for p in processes for grace in p.recording.graces)])

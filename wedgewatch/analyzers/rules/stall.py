@@ -5,7 +5,15 @@ from functools import cached_property
 from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Actor, Basis
-from wedgewatch.analyzers.report.phrases import at, count, duration, how_long, sentence, verb, who
+from wedgewatch.analyzers.report.phrases import (
+    at,
+    count,
+    duration,
+    how_long,
+    sentence,
+    who,
+    who_has,
+)
 from wedgewatch.analyzers.rules import all_waiting, devices, held_gpus, livelock, silence, stragglers
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.waits.blocked import Blocked, Certainty
@@ -79,11 +87,8 @@ class _Stall:
     @cached_property
     def _workers(self) -> list[Actor]:
         """A process that only hands out work has nothing to stamp, so its silence counts last."""
-        return [
-            a
-            for a in self.unblocked
-            if a.process.needed and not any(f.front_end for f in a.process.recording.feeds)
-        ]
+        needed = (actor for actor in self.unblocked if actor.process.needed)
+        return [a for a in needed if not any(feed.front_end for feed in a.process.recording.feeds)]
 
     @cached_property
     def _inside(self) -> list[Blocked]:
@@ -132,7 +137,7 @@ class _Stall:
         them, first = [actor.process for actor in everyone], self.waits.seen[everyone[0]]
         assert first.call is not None
         summary = (
-            f"{who(them)} {verb(them, 'has', 'have')} waited {duration(first.lasted or 0.0)} for a process"
+            f"{who_has(them)} waited {duration(first.lasted or 0.0)} for a process"
             f" outside this job, such as a trainer, in {first.call.name}{at(first.site)}"
         )
         return Finding(causes.OUTSIDE_PEER, sentence(summary))
@@ -159,7 +164,7 @@ class _Stall:
 
     def exited_ends(self) -> Finding | None:
         if gone := [actor.process for actor in self.ends if actor.process.gone]:
-            summary = sentence(f"{who(gone)} {verb(gone, 'has', 'have')} exited, and others still wait")
+            summary = sentence(f"{who_has(gone)} exited, and others still wait")
             return Finding(causes.EXITED, summary, list(dict.fromkeys(gone)))
         return None
 
@@ -195,7 +200,7 @@ class _Stall:
             return held_gpus.find(waits, self.clock.processes)
         # A GPU that runs no kernel before an op waits for a word or an event.
         short = (process for process in self.clock.processes if process in waits.gpu_peers.short)
-        is_owed = any(waits.seen[Actor.gpu(process)].state == "idle" for process in short)
+        is_owed = any(waits.gpu(process).state == "idle" for process in short)
         parked = [actor for actor in stuck if waits.seen[actor].state == "parked"]
         is_theirs = is_owed and parked and not devices.computing(waits, self.clock.processes)
         return stragglers.describe(waits, parked, "progress_clock") if is_theirs else None
@@ -232,7 +237,7 @@ class _Stall:
             return None
         hosts = (self.waits.blocked.get(Actor.host(process)) for process in self.clock.processes)
         behind = [blocked for blocked in hosts if blocked and blocked.on_gpu and not blocked.failed]
-        moving = [blocked.process for blocked in behind if devices.has_just_moved(blocked.process)]
+        moving = [blocked.process for blocked in behind if blocked.process.gpu_has_just_moved]
         return devices.describe_computing(self.waits, moving, behind) if moving else None
 
     def last_resort(self) -> Finding:
@@ -265,15 +270,10 @@ def _on_a_coarse_clock(finding: Finding, waits: Waits, clock: Clock) -> Finding:
             causes.FLAT_TOKENS, f"{pending} pending and no token for {flat}; a long prefill looks the same."
         )
     finding.evidence.append(f"Requests are pending, and no token has been counted for {flat}.")
-    hosts = [waits.seen[Actor.host(process)] for process in waits.job.ranks if process.known]
+    hosts = [waits.host(process) for process in waits.job.ranks if process.known]
     still = all((seen.lasted or 0.0) >= clock.stall_after for seen in hosts)
     running = any(p.series.stack and p.series.stack.active and not waits.of[p] for p in waits.job.ranks)
-    if (
-        not still
-        or running
-        or finding.may_pass
-        or finding.unconfirmed
-        or devices.computing(waits, waits.job.ranks)
-    ):
+    is_sure = still and not (running or finding.may_pass or finding.unconfirmed)
+    if not is_sure or devices.computing(waits, waits.job.ranks):
         finding.alarm, finding.excused = None, True
     return finding

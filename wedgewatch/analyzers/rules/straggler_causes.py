@@ -85,9 +85,8 @@ def _at_a_prompt(actor: Actor) -> Reason | None:
 def _note_missed_meeting(waits: Waits, process: ProcessView, reason: Reason) -> None:
     """Its peers wait in a group that it has not come to create. NCCL's wait only in the group's first op."""
     views = (peers.view for peers in waits.waited_on.get(process, ()))
-    if process.shows.every_op and (
-        view := next((each for each in views if each and process not in each.parts), None)
-    ):
+    view = next((each for each in views if each and process not in each.parts), None)
+    if view and process.shows.every_op:
         call = "init_process_group" if view.is_world else "new_group"
         reason.cause, reason.doing = causes.NEVER_ARRIVED, f"yet to reach {call}, and is {reason.doing}"
         reason.advice = (f"Find what holds {{who}} up at that line: every rank must call {call}.",)
@@ -128,21 +127,20 @@ def _behind_a_lock(waits: Waits, actor: Actor) -> Reason | None:
 
 def endless_loop(waits: Waits, actor: Actor) -> loops.Loop | None:
     """The one small loop in which its thread spins, if it does. A long loop looks the same."""
-    process, status = actor.process, actor.process.info.status
+    process = actor.process
     if process.info.work:
         tid = process.tid(actor.thread) or process.info.pid
         own = [sign for sign in work.signs(waits, process) if sign.kind == "cpu" and sign.tid == tid]
         spins = bool(own) and process.info.work.until - own[0].at < work.SAME_MOMENT
     else:
-        spins = status is not None and (status.cpu_cores or 0) + (status.run_queue_share or 0) > 0.5
-    trail = _trail(process, actor.thread)
+        spins = process.wants_a_core
     if not spins or is_computing(waits, process) or _activity(process, actor.thread) == "compiling":
         return None
     # A profile has many more looks, but it doesn't say whether a line is in a call.
     profiled = loops.small_loop(samples) if (samples := _samples(process, actor.thread)) else None
     if samples and (profiled is None or len(profiled.sites) > 1):
         return profiled
-    return loops.small_loop(trail)
+    return loops.small_loop(_trail(process, actor.thread))
 
 
 def _in_loop(loop: loops.Loop) -> str:
@@ -169,10 +167,10 @@ def _unknown(waits: Waits, actor: Actor) -> Reason | None:
 
 def _on_its_gpu(waits: Waits, actor: Actor) -> Reason | None:
     process = actor.process
-    if waits.seen[Actor.gpu(process)].state == "working":
+    if waits.gpu(process).state == "working":
         # The line at which its host waits for new work says nothing about the kernel.
         place = positions.place_of(waits, process)
-        if place.words and waits.seen[Actor.host(process)].state == "idle":
+        if place.words and waits.host(process).state == "idle":
             return Reason(causes.COMPUTING, f"computing on the GPU {place.words}", place.site)
         return Reason(causes.COMPUTING, "computing", evidence=positions.lines(waits, [process]))
     if actor.queue is None:
@@ -191,7 +189,7 @@ def _on_its_gpu(waits: Waits, actor: Actor) -> Reason | None:
 
 def _whole_process(waits: Waits, actor: Actor) -> Reason | None:
     process, error = actor.process, waits.seen[actor].error
-    recording, status = process.recording, process.info.status
+    recording, status = process.recording, process.status
     if recording.gc_since and (collecting := process.age(recording.gc_since)) >= FROZEN_AFTER:
         return Reason(causes.GC, f"{duration(collecting)} into a garbage collection")
     if _activity(process, actor.thread) == "compiling" or work.runs_compiler(waits, process):
@@ -203,9 +201,9 @@ def _whole_process(waits: Waits, actor: Actor) -> Reason | None:
         )
     if error:
         return Reason(causes.EXCEPTION, f"absent, having raised {error[:120].rstrip('.')}")
-    if status and (faults := status.major_faults_per_s or 0) >= SWAPPING_FAULTS_PER_S:
+    if (faults := status.major_faults_per_s or 0) >= SWAPPING_FAULTS_PER_S:
         return Reason(causes.SWAPPING, f"swapping, with {faults:.0f} major faults a second,")
-    if status and (share := status.run_queue_share or 0) >= THROTTLED_SHARE:
+    if (share := status.run_queue_share or 0) >= THROTTLED_SHARE:
         return Reason(causes.THROTTLED, f"throttled, denied a CPU for {min(share, 1):.0%} of the time,")
     if recording.exit:
         return Reason(causes.EXITING, "stuck while exiting")
@@ -220,18 +218,14 @@ def _whole_process(waits: Waits, actor: Actor) -> Reason | None:
 
 def _in_its_thread(waits: Waits, actor: Actor) -> Reason:
     process, seen = actor.process, waits.seen[actor]
-    samples, doing, stack = (
-        _samples(process, actor.thread),
-        _activity(process, actor.thread),
-        process.stack(actor.thread),
-    )
+    samples, doing = _samples(process, actor.thread), _activity(process, actor.thread)
     if seen.state == "idle":
         return Reason(causes.IDLE, "waiting for new work", seen.site)
     if seen.state == "waiting" and seen.call and not (seen.may_end_unmet and seen.call.group):
         return Reason(causes.WAITING, f"waiting in {seen.call.name}", seen.site)
     if is_computing(waits, process):
         return Reason(causes.COMPUTING, "computing")
-    if doing == "queue" and children.awaited_kind(stack) == "data loader worker":
+    if doing == "queue" and children.waits_for_data(process.stack(actor.thread)):
         return Reason(causes.QUEUE, "waiting on the data loader")
     if process.state == "disk" or doing in _PARKED:
         cause = _PARKED.get(doing, causes.DISK)
@@ -256,12 +250,11 @@ def _has_come_to_rest(waits: Waits, actor: Actor, samples: list[SampledStack]) -
 
 def is_computing(waits: Waits, process: ProcessView) -> bool:
     """A long prefill looks like a wedge from outside, and must never be stopped."""
-    if (gpu := waits.seen[Actor.gpu(process)].state) != "unknown":
+    if (gpu := waits.gpu(process).state) != "unknown":
         return gpu == "working"
-    samples, status = _samples(process, None), process.info.status
-    busy = status is not None and (status.cpu_cores or 0) + (status.run_queue_share or 0) > 0.5
     spins = work.works(waits, process) and any(sign.kind == "cpu" for sign in work.signs(waits, process))
-    return (busy and loops.in_kernels(samples)) or (spins and loops.in_kernels(_trail(process, None)))
+    profiled = process.wants_a_core and loops.in_kernels(_samples(process, None))
+    return profiled or (spins and loops.in_kernels(_trail(process, None)))
 
 
 def where(actor: Actor) -> str:

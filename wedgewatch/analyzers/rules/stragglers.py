@@ -1,11 +1,12 @@
 """Stopped processes, and the finding on any live ones at which the waits end."""
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.job import STOPPED_AFTER
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe import states
 from wedgewatch.analyzers.observe.observation import Actor, Basis
-from wedgewatch.analyzers.report.phrases import at, duration, sentence, verb, wait_name, who
+from wedgewatch.analyzers.report.phrases import at, duration, sentence, verb, wait_name, who, who_is
 from wedgewatch.analyzers.rules import devices
 from wedgewatch.analyzers.rules.finding import Finding, weakest
 from wedgewatch.analyzers.rules.straggler_causes import why_late
@@ -86,23 +87,19 @@ def describe(waits: Waits, ends: list[Actor], alarm: Trigger | None, work_counts
     """With `work_counts`, as where no request is pending, any sign of work is a cause of its own."""
     reasons = {actor.process: why_late(waits, actor, work_counts) for actor in reversed(ends)}
     culprits = list(reversed(reasons))
-    alike: dict[str, list[ProcessView]] = {}
-    for process in culprits:
-        reason = reasons[process]
-        alike.setdefault(reason.doing + at(reason.site) + reason.then, []).append(process)
-    clauses = [f"{who(them)} {verb(them, 'is', 'are')} {doing}" for doing, them in alike.items()]
+    alike = grouped((reasons[p].doing + at(reasons[p].site) + reasons[p].then, p) for p in culprits)
+    clauses = [f"{who_is(them)} {doing}" for doing, them in alike.items()]
     found = [reasons[process].cause for process in culprits]
     waiters = waits.waiting_for(culprits)
+    are_seen = waits.job.shows.whole_host or all(process.known for process in culprits)
     finding = Finding(
         next((cause for cause in found if not cause.may_pass), found[0]),
-        sentence("; ".join([*clauses[:2], *filter(None, [_who_waits(waits, culprits)])])),
+        sentence("; ".join([*clauses[:2], *filter(None, [_who_waits(waits, culprits, waiters)])])),
         culprits,
         alarm,
         # Another of them may be waiting for this one's result, in a way that nothing shows.
         excused=causes.STOPPED not in found and bool(devices.computing(waits, culprits)),
-        basis=weakest(waiters)
-        if all(process.known for process in culprits) or waits.job.shows.whole_host
-        else Basis.SILENCE,
+        basis=weakest(waiters) if are_seen else Basis.SILENCE,
         unconfirmed=any(waits.seen[actor].moved for actor in ends),
         states={process: reason.cause.name for process, reason in reasons.items()},
         sites={process: reason.site for process, reason in reasons.items()},
@@ -120,10 +117,9 @@ def describe(waits: Waits, ends: list[Actor], alarm: Trigger | None, work_counts
     return finding
 
 
-def _who_waits(waits: Waits, culprits: list[ProcessView]) -> str:
-    waiting = waits.waiting_for(culprits)
+def _who_waits(waits: Waits, culprits: list[ProcessView], waiting: list[Blocked]) -> str:
     if not waiting:
-        timed_out = [b.process for b in waits.blocked.values() if b.seen.timed_out]
+        timed_out = [blocked.process for blocked in waits.timed_out()]
         return f"{who(timed_out)} timed out in communication" if timed_out else ""
     first = waiting[0]
     alike = [blocked for blocked in waiting if _same_wait(blocked, first)]

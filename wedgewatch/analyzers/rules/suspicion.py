@@ -6,9 +6,8 @@ that health and idleness don't show.
 
 import re
 
-from wedgewatch.analyzers.job.clock import Clock
+from wedgewatch.analyzers.job.clock import Clock, most_stalled
 from wedgewatch.analyzers.job.job import Job
-from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.report.confidence import ENOUGH_LOOKS
 from wedgewatch.analyzers.report.phrases import duration
 from wedgewatch.analyzers.rules import all_waiting, devices, stall, stragglers
@@ -31,8 +30,8 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
         return finding
     if job.evidence.trigger != "manual":  # only somebody who asks wants a guess
         return None
-    if busy := [clock for clock in clocks if clock.pending]:
-        return _early(waits, max(busy, key=lambda clock: -1.0 if clock.grace else clock.stalled_for or 0.0))
+    if busy := most_stalled(clocks):
+        return _early(waits, busy)
     unfed = not any(clock.fed or clock.progress_age < SUSPICIOUS_AFTER for clock in clocks)
     return _without_a_feed(waits, clocks[0]) if unfed else None
 
@@ -57,13 +56,9 @@ def _unmet_at_start(waits: Waits, clocks: list[Clock]) -> Finding | None:
 def _early(waits: Waits, clock: Clock) -> Finding | None:
     """The job has stood still for far longer than any of its recent ops took."""
     stalled = clock.stalled_for or 0.0
-    if (
-        clock.off
-        or clock.grace
-        or clock.expired  # and signs of work have excused it
-        or stalled < SUSPICIOUS_AFTER
-        or stalled <= UNUSUAL_FACTOR * _longest_op(waits.job)
-    ):
+    if clock.off or clock.grace or clock.expired:  # if it has expired, signs of work have excused it
+        return None
+    if stalled < SUSPICIOUS_AFTER or stalled <= UNUSUAL_FACTOR * _longest_op(waits.job):
         return None
     finding = _guess(waits, clock)
     finding.evidence.append(
@@ -105,7 +100,7 @@ def _from_repeated_looks(waits: Waits, clock: Clock) -> Finding | None:
         return None
     if not waits.unnamed.absent:
         return all_waiting.find(waits, stalled=False)
-    outside = [waits.seen[Actor.host(process)] for process in waits.unnamed.absent]
+    outside = [waits.host(process) for process in waits.unnamed.absent]
     looks = min(seen.looks for seen in (*outside, *(blocked.seen for blocked in waiting)))
     parked = all(seen.state == "parked" for seen in outside)
     if any(seen.moved for seen in outside):

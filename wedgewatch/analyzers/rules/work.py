@@ -22,7 +22,7 @@ def is_held_up(waits: Waits, process: ProcessView) -> bool:
 
 def signs(waits: Waits, process: ProcessView) -> list[Sign]:
     """The latest first."""
-    found = signs_of(process, waits.seen[Actor.host(process)], waits.seen[Actor.gpu(process)])
+    found = signs_of(process, waits.host(process), waits.gpu(process))
     if is_held_up(waits, process):  # a large op may itself take long
         inside = not waits.blocked[Actor.host(process)].peers.absent
         return [sign for sign in found if inside and sign.pid is None and sign.kind in ("network", "gpu")]

@@ -29,6 +29,10 @@ def awaited_kind(stack: Stack | None) -> Kind | None:
     return next(found, "child" if frames.call_of(stack) in _WAITING_CALLS else None)
 
 
+def waits_for_data(stack: Stack | None) -> bool:
+    return awaited_kind(stack) == "data loader worker"
+
+
 def stack_of(child: Process) -> Stack | None:
     return next(filter(None, map(frames.main_stack, child.dumps)), None)
 

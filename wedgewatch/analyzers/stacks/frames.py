@@ -110,9 +110,7 @@ def _starts_a_child(frame: Frame) -> bool:
 
 
 def runs_the_model(stack: Stack) -> bool:
-    return any(_MODEL_CALL.fullmatch(bare_name(frame.function)) for frame in stack.frames) or _loads_data(
-        stack
-    )
+    return _loads_data(stack) or any(_MODEL_CALL.fullmatch(bare_name(f.function)) for f in stack.frames)
 
 
 def takes_over_from(main: Stack, others: list[Stack]) -> Stack | None:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.stacks.frame_table import Activity
 from wedgewatch.analyzers.stacks.frames import (
     WAITS,
@@ -59,6 +60,11 @@ class Series:
         own = bare_name(self.frame.function) if self.frame else ""
         public = (name for name in reversed(names) if name != "wrapper" and name[:1] not in "_<")
         return next(public, own if MAY_COMMUNICATE.search(own) else "")
+
+    @property
+    def place(self) -> object:
+        """The same for threads that are in one call at one line."""
+        return self.doing, self.call, self.frame and self.frame.site
 
     @cached_property
     def steady_for(self) -> int:
@@ -118,9 +124,7 @@ def _key(stack: Stack) -> object:
 
 
 def _main_thread_samples(profile: Profile) -> list[tuple[Stack, int]]:
-    threads: dict[str, list[tuple[Stack, int]]] = {}
-    for sample in profile.samples:
-        threads.setdefault(sample.stack.thread_id, []).append((sample.stack, sample.count))
+    threads = grouped((sample.stack.thread_id, (sample.stack, sample.count)) for sample in profile.samples)
     if list(threads) == [""]:  # recorded without --threads, so each stack has to speak for itself
         samples = threads[""]
         own = [

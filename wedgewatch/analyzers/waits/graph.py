@@ -1,7 +1,8 @@
 """A wait graph with all-of and any-of nodes. A node that was never added is free."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+
+from wedgewatch.analyzers.grouping import grouped
 
 Node = Hashable
 
@@ -19,15 +20,12 @@ class WaitGraph:
 
     def cycles(self) -> list[list[Node]]:
         """The sets of nodes that wait on each other for ever, without those that only wait behind them."""
-        waiters = defaultdict(list)
-        for node, targets in self.targets.items():
-            for target in targets:
-                waiters[target].append(node)
+        waiters = self._waiters()
         unmet = {node: 1 if node in self._any_one else len(targets) for node, targets in self.targets.items()}
 
         def release(nodes: list[Node]) -> None:
             for node in nodes:  # grows while it is walked
-                for waiter in waiters[node]:
+                for waiter in waiters.get(node, ()):
                     if waiter in unmet:
                         unmet[waiter] -= 1
                         if not unmet[waiter]:
@@ -58,10 +56,11 @@ class WaitGraph:
     def reaching(self, ends: Iterable[Node]) -> set[Node]:
         """The nodes from which one of `ends` can be reached, with those."""
         backwards = WaitGraph()
-        for node, targets in self.targets.items():
-            for target in targets:
-                backwards.targets.setdefault(target, []).append(node)
+        backwards.targets = self._waiters()
         return set(backwards.reachable(ends))
+
+    def _waiters(self) -> dict[Node, list[Node]]:
+        return grouped((target, node) for node, targets in self.targets.items() for target in targets)
 
     def reachable(self, starts: Iterable[Node]) -> list[Node]:
         seen = dict.fromkeys(starts)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job import history
 from wedgewatch.analyzers.job.groups import GroupView
 from wedgewatch.analyzers.job.job import Job
@@ -73,11 +74,7 @@ class HostPeers:
 
     @cached_property
     def _ranks(self) -> dict[str, list[ProcessView]]:
-        worlds: dict[str, list[ProcessView]] = {}
-        for process in self._job.processes:
-            if process.rank is not None:
-                worlds.setdefault(process.world, []).append(process)
-        return worlds
+        return grouped((p.world, p) for p in self._job.processes if p.rank is not None)
 
     def _pair(self, process: ProcessView, op: Op, view: GroupView) -> Peers:
         (peer,) = self._job.find(process, op.peer or 0)
@@ -127,11 +124,12 @@ class HostPeers:
 
     def _senders_to(self, process: ProcessView, view: GroupView) -> list[ProcessView]:
         if view not in self._senders:
-            senders = self._senders[view] = {}
-            for peer in view.members:
-                for channel in peer.recording.channels:
-                    if (channel.group, channel.kind) == (view.name, "send") and channel.peer != peer.rank:
-                        senders.setdefault(channel.peer, []).append(peer)
+            self._senders[view] = grouped(
+                (channel.peer, peer)
+                for peer in view.members
+                for channel in peer.recording.channels
+                if (channel.group, channel.kind) == (view.name, "send") and channel.peer != peer.rank
+            )
         return self._senders[view].get(process.rank, [])
 
 
@@ -143,10 +141,7 @@ def counterpart(process: ProcessView, op: Op, peer: ProcessView) -> Op | None:
 
 def _are_a_crowd(processes: list[ProcessView]) -> bool:
     """Then those who wait for any of them can share their peers: counting the waiter too changes nothing."""
-    return (
-        len(processes) > LARGE_WORLD
-        and sum(not (process.gone or process.stopped) for process in processes) > 1
-    )
+    return len(processes) > LARGE_WORLD and sum(not (p.gone or p.stopped) for p in processes) > 1
 
 
 def _collective(view: GroupView, seq: int) -> Peers:

@@ -9,7 +9,7 @@ _RECENT_OPS = 256
 
 
 def threads_that_could_act(
-    waiter: ProcessView, op: Op, view: GroupView | None, peer: ProcessView, syncing: set[int]
+    waiter: ProcessView, op: Op, view: GroupView | None, peer: ProcessView, syncing: list[int]
 ) -> tuple[int, set[int]]:
     """The thread that would most likely do it, and all that might. `syncing` wait for its GPU."""
     matching: set[int] = set()  # those that have made the awaited call before
@@ -45,12 +45,8 @@ def _on_first_use(op: Op, view: GroupView | None, peer: ProcessView) -> tuple[in
     """A listener may wait for ever beside a thread that has had nothing to send yet, so that one counts."""
     main = peer.stamped_waits.get(peer.main_thread)
     if view is None or main is None or main.op.kind not in (*COMMUNICATION, "waiting"):
-        return peer.working_thread, {peer.working_thread} | (
-            set() if peer.main_is_joining else {peer.main_thread}
-        )
+        others = () if peer.main_is_joining else (peer.main_thread,)
+        return peer.working_thread, {peer.working_thread, *others}
     on_group = {thread for c in peer.recording.channels if c.group == op.group for thread in c.threads}
-    return peer.main_thread, {
-        peer.main_thread,
-        *on_group,
-        *(view.parts[peer].threads if peer in view.parts else ()),
-    }
+    on_group.update(view.parts[peer].threads if peer in view.parts else ())
+    return peer.main_thread, {peer.main_thread, *on_group}

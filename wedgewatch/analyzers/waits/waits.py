@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
 
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.backends import ROOTED
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import RECENT_OPS, ProcessView
@@ -26,7 +27,7 @@ class Waits:
         self.job = job
         self.seen = observe(job) if seen is None else seen
         self.streams = Streams(job)
-        idle = {process for process in self.streams.of if self.seen[Actor.gpu(process)].state == "idle"}
+        idle = {process for process in self.streams.of if self.gpu(process).state == "idle"}
         self.host_peers, self.gpu_peers = HostPeers(job), GpuPeers(self.streams, idle)
         self.working = set(job.working)
         self._graphs: dict[Certainty, WaitGraph] = {}
@@ -52,16 +53,10 @@ class Waits:
         peers = self.gpu_peers.awaited_by(first)
         # Without torch's count, only a host that stays blocked shows that its GPU is not moving.
         host = self.blocked.get(Actor.host(process))
-        host_waits = (
-            host is not None
-            and host.stream is not None
-            and host.frozen
-            and host.certainty > Certainty.POSSIBLE
-        )
         # An op that needs no running peer is left unfinished for a late one, and that is only a guess.
         is_held = self.gpu_peers.holders(stream) or (stream.counted and not stream.is_ahead)
         guessed = stream.may_finish_alone and not is_held and self.streams.some_side_is_ahead(stream)
-        unfinished = (first.counted or host_waits) and not guessed
+        unfinished = (first.counted or _stays_behind_a_stream(host)) and not guessed
         exact = first.view.exact and first.view.backend.counts_all_ops and not peers.counts_lost
         sure = seen.basis == Basis.STAMP and seen.old and unfinished and exact
         return Blocked(seen, first.op, peers, Certainty.SURE if sure else Certainty.LIKELY, stream)
@@ -74,7 +69,7 @@ class Waits:
                 self.blocked[actor] = Blocked(seen, Op("the wait for new work", "waiting"), self.unnamed)
         outside = [process for process in ranks if Actor.host(process) not in self.blocked]
         waiting = [self.blocked[Actor.host(process)] for process in set(ranks).difference(outside)]
-        idle = any(self.seen[Actor.host(process)].state == "idle" for process in outside)
+        idle = any(self.host(process).state == "idle" for process in outside)
         if len(outside) <= len(waiting) and not idle and not any(blocked.seen.moved for blocked in waiting):
             self.unnamed.absent, self.unnamed.any_one = outside, True
 
@@ -115,9 +110,8 @@ class Waits:
             ahead = self.streams.ahead_of(stream) if stream.queue.kind == "collective" else []
             if ahead and 2 * len(ahead) >= len(self.streams.sides(stream)):
                 for side in ahead[:4]:
-                    if (next_op := side.ops.get(stream.enqueued + 1)) and own == self._unfinished(
-                        side.process, next_op
-                    ):
+                    next_op = side.ops.get(stream.enqueued + 1)
+                    if next_op and own == self._unfinished(side.process, next_op):
                         return True
         return False
 
@@ -202,7 +196,7 @@ class Waits:
     ) -> Node:
         if stream := blocked.peers.queued.get(peer):
             return stream
-        syncing = self._syncing.get(peer, set())
+        syncing = self._syncing.get(peer, [])
         likeliest, possible = threads_that_could_act(
             blocked.process, blocked.op, blocked.peers.view, peer, syncing
         )
@@ -221,27 +215,29 @@ class Waits:
     def _holds_next_op(self, thread: Actor) -> Actor | None:
         """For a blocked thread that uses one CUDA stream: the op behind which its next must stand."""
         blocked, process = self.blocked.get(thread), thread.process
-        if not (blocked and blocked.stream and blocked.frozen and blocked.certainty > Certainty.POSSIBLE):
+        if not (blocked and _stays_behind_a_stream(blocked) and blocked.op.stream):
             return None
-        if (
-            len({op.stream for op in process.recording.ops[-RECENT_OPS:]} - {None}) != 1
-            or not blocked.op.stream
-        ):
+        if len({op.stream for op in process.recording.ops[-RECENT_OPS:]} - {None}) != 1:
             return None
         return next((stream.actor for stream in self.streams.busy(process) if stream.is_waited_for), None)
 
     @cached_property
-    def _syncing(self) -> dict[ProcessView, set[int]]:
-        found: dict[ProcessView, set[int]] = {}
-        for actor, seen in self.seen.items():
-            if (
-                actor.thread is not None
-                and seen.state == "waiting"
-                and seen.call
-                and seen.call.kind == "sync"
-            ):
-                found.setdefault(actor.process, set()).add(actor.thread)
-        return found
+    def _syncing(self) -> dict[ProcessView, list[int]]:
+        waiting = (seen for seen in self.seen.values() if seen.state == "waiting")
+        actors = (seen.actor for seen in waiting if seen.call and seen.call.kind == "sync")
+        return grouped((actor.process, actor.thread) for actor in actors if actor.thread is not None)
+
+    def host(self, process: ProcessView) -> Observation:
+        """What is seen of the thread that does its work."""
+        return self.seen[Actor.host(process)]
+
+    def gpu(self, process: ProcessView) -> Observation:
+        """What is seen of its GPU as a whole."""
+        return self.seen[Actor.gpu(process)]
+
+    def timed_out(self) -> list[Blocked]:
+        """The waits that have ended in a timeout."""
+        return [blocked for blocked in self.blocked.values() if blocked.seen.timed_out]
 
     def holding_up(self, process: ProcessView) -> list[Blocked]:
         """Its threads' waits, and its GPU's ops that hold up other work. A receive posted ahead does not."""
@@ -265,7 +261,7 @@ class Waits:
     def principal(self, process: ProcessView) -> Blocked | None:
         """The wait to show for a process."""
         own = self.holding_up(process)
-        if not process.shows.every_wait or self.seen[Actor.host(process)].state == "unknown":
+        if not process.shows.every_wait or self.host(process).state == "unknown":
             return self.blocked.get(Actor.host(process)) or (own[0] if own else None)
         return self.blocked.get(Actor.host(process)) or next((b for b in own if b.actor.queue is None), None)
 
@@ -300,12 +296,15 @@ class Waits:
     def waited_on(self) -> dict[ProcessView, list[Peers]]:
         """The waits of threads that can still run, by whom they can't do without."""
         able = (b for b in self.blocked.values() if not (b.process.gone or b.process.stopped or b.failed))
-        index: dict[ProcessView, list[Peers]] = {}
-        for peers in dict.fromkeys(b.peers for b in able if b.actor.queue is None and b.seen.call):
-            if not peers.any_one or all(peer.gone or peer.stopped for peer in peers.absent):
-                for peer in peers.absent:
-                    index.setdefault(peer, []).append(peers)
-        return index
+        awaited = dict.fromkeys(b.peers for b in able if b.actor.queue is None and b.seen.call)
+        needed = (
+            each for each in awaited if not each.any_one or all(p.gone or p.stopped for p in each.absent)
+        )
+        return grouped((peer, peers) for peers in needed for peer in peers.absent)
+
+
+def _stays_behind_a_stream(thread: Blocked | None) -> bool:
+    return bool(thread and thread.stream and thread.frozen and thread.certainty > Certainty.POSSIBLE)
 
 
 def _one_of(graph: WaitGraph, blocked: Blocked, targets: list[Node]) -> list[Node]:

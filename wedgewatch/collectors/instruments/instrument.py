@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -42,6 +44,19 @@ def run_child(command: Sequence[str], *, deadline: float) -> Outcome:
             return Outcome(code, out.read().decode(errors="replace"), err.read().decode(errors="replace"))
     except OSError as error:
         raise Unavailable(f"could not start {command[0]}: {error.strerror or error}") from error
+
+
+def run_together(calls: Sequence[Callable[[], None]], until: float) -> list[bool]:
+    """Runs the calls at once, and says of each whether it had returned by that monotonic time.
+
+    They run on daemon threads, since a read of a sick process can block for ever.
+    """
+    threads = [threading.Thread(target=call, daemon=True) for call in calls]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(until - time.monotonic(), 0))
+    return [not thread.is_alive() for thread in threads]
 
 
 def _guard(deadline: float) -> list[str]:

@@ -21,6 +21,7 @@ from wedgewatch.collectors.instruments.instrument import Unavailable
 from wedgewatch.collectors.jobs import processes, side_files
 from wedgewatch.collectors.rings.ring import RingFile
 from wedgewatch.collectors.sources.nccl.ras import decode
+from wedgewatch.collectors.work import counters
 from wedgewatch.evidence.history import COMMUNICATION, Recording
 from wedgewatch.evidence.process import Process
 from wedgewatch.evidence.ras import RasReport
@@ -50,7 +51,7 @@ class _Kept(msgspec.Struct):
 class _Listener(NamedTuple):
     host: str
     port: int
-    inode: str
+    inode: int
 
 
 def report(
@@ -105,10 +106,8 @@ def _safe_address(targets: Sequence[Process], rings: Sequence[RingFile]) -> tupl
     listeners = _listeners() if on_nccl else []
     own: dict[_Listener, Process] = {}
     for process, _ in on_nccl:
-        port, sockets = (
-            _port(process.pid or 0, ring_of[process.id].status.ras_address),
-            _sockets(process.pid or 0),
-        )
+        port = _port(process.pid or 0, ring_of[process.id].status.ras_address)
+        sockets = counters.sockets_among(counters.links(process.pid or 0))
         own |= {each: process for each in listeners if each.port == port and each.inode in sockets}
     if not own:
         return None
@@ -197,20 +196,9 @@ def _listeners() -> list[_Listener]:
                     )
                     host = ipaddress.ip_address(packed)
                     loopback = "127.0.0.1" if host.version == 4 else "::1"
-                    found.append(
-                        _Listener(loopback if host.is_unspecified else str(host), int(port, 16), fields[9])
-                    )
+                    address = loopback if host.is_unspecified else str(host)
+                    found.append(_Listener(address, int(port, 16), int(fields[9])))
     return found
-
-
-def _sockets(pid: int) -> set[str]:
-    inodes = set()
-    with debug.suppress(OSError):
-        for descriptor in os.scandir(f"/proc/{pid}/fd"):
-            with debug.suppress(OSError):
-                if (target := os.readlink(descriptor)).startswith("socket:["):
-                    inodes.add(target.removeprefix("socket:[").removesuffix("]"))
-    return inodes
 
 
 def _ask(address: tuple[str, int]) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from wedgewatch.collectors.instruments import children, gpu_samples, pyspy, ras, self_dump, snapshots
-from wedgewatch.collectors.instruments.instrument import Unavailable
+from wedgewatch.collectors.instruments.instrument import Unavailable, run_together
 from wedgewatch.collectors.jobs import processes
 from wedgewatch.collectors.rings.ring import RingFile
 from wedgewatch.collectors.specimens import specimen
@@ -69,7 +69,7 @@ def add(
         specimen.write_json(specimen.process_file(folder, "locals", process), found)
 
     def take_children(process: Process) -> None:
-        found = children.of(ring_of[process.id], rings)
+        found = children.of_each([process.id], rings)[process.id]
         specimen.write_json(specimen.process_file(folder, "children", process), found)
 
     def take_usage(process: Process) -> None:
@@ -129,7 +129,7 @@ def _dump(process: Process, ring: RingFile | None, missing: dict[str, list[str]]
 
 
 def _run_all(tasks: list[tuple[str, str, Callable[[], None]]], missing: dict[str, list[str]]) -> None:
-    """Runs the tasks on daemon threads, since a read of a sick process can block for ever."""
+    """Runs the tasks, and notes in `missing` why any has failed."""
 
     def run(instrument: str, whom: str, task: Callable[[], None]) -> None:
         try:
@@ -141,13 +141,9 @@ def _run_all(tasks: list[tuple[str, str, Callable[[], None]]], missing: dict[str
         except Exception as error:  # nobody reads this process's stderr, and no instrument may fail unseen
             missing[f"{instrument}: a fault in wedgewatch ({error!r})"].append(whom)
 
-    threads = [threading.Thread(target=run, args=task, daemon=True) for task in tasks]
-    deadline = time.monotonic() + DEADLINE
-    for thread in threads:
-        thread.start()
-    for thread, (instrument, whom, _) in zip(threads, tasks, strict=True):
-        thread.join(max(deadline - time.monotonic(), 0))
-        if thread.is_alive():
+    returned = run_together([partial(run, *task) for task in tasks], time.monotonic() + DEADLINE)
+    for (instrument, whom, _), in_time in zip(tasks, returned, strict=True):
+        if not in_time:
             missing[f"{instrument}: no answer within {DEADLINE:.0f} s"].append(whom)
 
 

@@ -1,13 +1,12 @@
 """Asks the kernel which connections wait at a process's listening sockets. Nothing is sent to the process."""
 
-import os
 import socket
 import struct
 
 from wedgewatch import debug
 from wedgewatch.collectors.jobs import processes
 from wedgewatch.collectors.rings.ring import RingFile
-from wedgewatch.collectors.work import connections
+from wedgewatch.collectors.work import connections, counters
 from wedgewatch.evidence.serving import Backlog
 from wedgewatch.recorder import layout
 
@@ -46,7 +45,7 @@ def of(pid: int, unread: bool) -> Backlog | None:
 def _on_tcp(pid: int, unread: bool) -> Backlog | None:
     listeners = [_SOCKET.unpack_from(message) for message, _ in connections.tcp_sockets(_LISTENING)]
     listeners = [each for each in listeners if unread or each[2]]
-    own = _sockets_of(pid) if listeners else set()
+    own = counters.sockets_among(counters.links(pid)) if listeners else set()
     queued = {port: waiting for _, port, waiting, inode in listeners if inode in own}
     if not queued:
         return None
@@ -69,17 +68,5 @@ def _on_unix(pid: int) -> Backlog | None:
         lengths = connections.attribute(message[_UNIX_SOCKET.size :], _UNIX_QUEUE)
         if waiting := lengths and struct.unpack_from("=I", lengths)[0]:
             queued[_UNIX_SOCKET.unpack_from(message)[0]] = waiting
-    own = queued.keys() & _sockets_of(pid) if queued else ()
+    own = queued.keys() & counters.sockets_among(counters.links(pid)) if queued else ()
     return Backlog(sum(queued[inode] for inode in own)) if own else None
-
-
-def _sockets_of(pid: int) -> set[int]:
-    inodes = set()
-    for entry in os.scandir(f"/proc/{pid}/fd"):
-        try:
-            kind, _, inode = os.readlink(entry.path).partition(":[")
-        except FileNotFoundError:  # it has just been closed
-            continue
-        if kind == "socket":
-            inodes.add(int(inode[:-1]))
-    return inodes

@@ -109,6 +109,11 @@ def links(pid: int) -> dict[int, str]:
     return found
 
 
+def sockets_among(known: dict[int, str]) -> set[int]:
+    """The inodes of the sockets among its `links`."""
+    return {int(link[8:-1]) for link in known.values() if link.startswith("socket:[")}
+
+
 def open_files(pid: int, known: dict[int, str]) -> list[OpenFile]:
     """The files among its `links`. `stat` would ask their file system, which may hang; fdinfo does not."""
     found = []

@@ -97,9 +97,7 @@ def _named(waiter: Waiter, host: Host, rivals: Collection[int]) -> Found | None:
                 continue  # it is the holder itself
             if held := [row for row in rows if row.inode == inode and not row.waits]:
                 return Found(path, True, _kernel_holder(held, inode, waiter.pid, everyone))
-            if (
-                waiter.by_kernel
-            ):  # it is refused, so somebody holds it in another container or on another host
+            if waiter.by_kernel:  # it is refused, so its holder is in another container or on another host
                 return Found(path, True, None, _written_ago(path, host.unrelated))
             holder = _marker_holder(
                 path, [pid for pid in everyone if pid not in rivals and pid != waiter.pid]

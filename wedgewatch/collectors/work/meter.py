@@ -75,8 +75,7 @@ class Meter:
             for file in self.files
             if file.path not in logs and not _LOG_FILE.search(file.path)
         }
-        sockets = (int(link[8:-1]) for link in links.values() if link.startswith("socket:["))
-        traffic = {inode: traffic[inode] for inode in sockets if inode in traffic}
+        traffic = {inode: traffic[inode] for inode in counters.sockets_among(links) if inode in traffic}
         if self._at is not None:
             elapsed = max(now - self._at, 0.001)
             # Nothing says which thread has used a file or a connection, but one that sleeps has not.

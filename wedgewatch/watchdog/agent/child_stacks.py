@@ -28,7 +28,7 @@ class ChildStacks:
         parents, rings = judge.waiting_for_children(look.evidence, look.verdict), list(job.rings)
         is_due = time.monotonic() - self._looked_at > LOOK_EVERY or not self.found.keys() >= set(parents)
         if parents and is_due and self.task is None:
-            self.task = Task(lambda: {name: [] for name in parents} | children.of_each(parents, rings))
+            self.task = Task(lambda: children.of_each(parents, rings))
             self._first_asked_at = min(self._first_asked_at, time.monotonic())
         is_late = time.monotonic() - self._first_asked_at > AWAITED_FOR
         return not parents or self._looked_at > -math.inf or is_late

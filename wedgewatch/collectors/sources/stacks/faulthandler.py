@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from wedgewatch.collectors.instruments import faulthandler_dump
 from wedgewatch.collectors.sources import limits
-from wedgewatch.collectors.sources.base import LineSource
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
-from wedgewatch.collectors.sources.titles import rank_in_heading
+from wedgewatch.collectors.sources.stacks.dump_source import DumpSource
 from wedgewatch.evidence.process import Status
 from wedgewatch.evidence.stacks import Stack, StackDump
 
@@ -23,12 +22,10 @@ class _Dump:
     stacks: list[Stack] = field(default_factory=list)
 
 
-class Faulthandler(LineSource):
+class Faulthandler(DumpSource[_Dump]):
     cues = ("most recent call first",)
 
-    dumps: dict[str, _Dump] = {}
     signals: dict[str, str] = {}
-    heading: tuple[int, tuple[int, ...]] = (0, ())  # a line such as "rank 3:", and its rank
 
     def read(self, line: Line) -> bool:
         text, stream = line.text, line.speaker.stream
@@ -41,16 +38,12 @@ class Faulthandler(LineSource):
                 frames.append(frame)
             return True
         if text.startswith(("Timeout (", "Fatal Python error")):
-            self._end(stream)
+            self.end(stream)
             if fatal := _FATAL.match(text):
                 self.signals[stream] = _SIGNALS[fatal[1][0]]
-        elif rank := rank_in_heading(text):
-            self.heading = line.number, rank
+        else:
+            self.note_heading(line)
         return False
-
-    def finish(self) -> None:
-        for stream in list(self.dumps):
-            self._end(stream)
 
     def _add_thread(self, line: Line, stack: Stack) -> None:
         stream = line.speaker.stream
@@ -58,19 +51,16 @@ class Faulthandler(LineSource):
             # The main thread comes last.
             after_main = any(frame.function in _OUTERMOST for frame in dump.stacks[-1].frames[-1:])
             repeated = any(other.thread_id == stack.thread_id for other in dump.stacks)
-            at, rank = self.heading
-            headed = bool(rank) and line.number - at == 1 and rank[0] not in dump.speaker.guesses
+            headed = any(rank not in dump.speaker.guesses for rank in self.heading_above(line, 1))
             if after_main or repeated or headed or len(dump.stacks) >= limits.THREADS_KEPT:
-                self._end(stream)
+                self.end(stream)
         if stream not in self.dumps:
-            (at, rank), self.heading = self.heading, (0, ())
-            guesses = (rank if line.number - at <= 3 else ()) + line.speaker.guesses
+            guesses = self.take_heading(line, 3) + line.speaker.guesses
             self.dumps[stream] = _Dump(line.speaker._replace(guesses=guesses), self.signals.pop(stream, ""))
         self.dumps[stream].stacks.append(stack)
 
-    def _end(self, stream: str) -> None:
-        dump = self.dumps.pop(stream, None)
-        if dump is None or not any(stack.frames for stack in dump.stacks):
+    def keep(self, dump: _Dump) -> None:
+        if not any(stack.frames for stack in dump.stacks):
             return
         speaker = dump.speaker
         if speaker.rank is None and speaker.pid is None and not speaker.name:

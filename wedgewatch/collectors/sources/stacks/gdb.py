@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from wedgewatch.collectors.instruments.pyspy_formats import LONGEST_NAME
 from wedgewatch.collectors.sources import limits
-from wedgewatch.collectors.sources.base import LineSource
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
-from wedgewatch.collectors.sources.titles import guesses_of, rank_in_heading
+from wedgewatch.collectors.sources.stacks.dump_source import DumpSource
+from wedgewatch.collectors.sources.titles import guesses_of
 from wedgewatch.evidence.stacks import Frame, Stack, StackDump
 
 _THREAD = re.compile(
@@ -26,7 +26,7 @@ class _Dump:
     numbers: set[str] = field(default_factory=set)  # gdb's own, of the threads
 
 
-class Gdb(LineSource):
+class Gdb(DumpSource[_Dump]):
     cues = (
         re.compile(r"#\d+ +\**0x[0-9a-f]+ in "),
         re.compile(r"#0 +\w+ \("),
@@ -34,9 +34,7 @@ class Gdb(LineSource):
         "Attaching to process",
     )
 
-    dumps: dict[str, _Dump] = {}
     pid: int | None = None
-    heading: tuple[int, tuple[int, ...]] = (0, ())  # a line such as "rank 3:", and its rank
     depth: int = -1  # of the last frame
 
     def read(self, line: Line) -> bool:
@@ -53,25 +51,18 @@ class Gdb(LineSource):
                 dump.stacks.append(Stack([], name, thread[2], tid))
             self.depth = -1
         elif attached := _ATTACHED.match(text):
-            self._end(stream)
+            self.end(stream)
             self.pid = int(attached[1])
         else:
-            if rank := rank_in_heading(text):
-                self.heading = line.number, rank
+            self.note_heading(line)
             return False
         return True
 
-    def finish(self) -> None:
-        for stream in list(self.dumps):
-            self._end(stream)
-
     def _start(self, line: Line) -> _Dump:
-        self._end(line.speaker.stream)
-        (at, rank), self.heading = self.heading, (0, ())
-        guesses = (rank if line.number - at <= _HEADING_REACH else ()) + guesses_of(line.speaker)
-        self.dumps[line.speaker.stream] = dump = _Dump(
-            Speaker(None, self.pid, line.speaker.host, guesses=guesses)
-        )
+        self.end(line.speaker.stream)
+        guesses = self.take_heading(line, _HEADING_REACH) + guesses_of(line.speaker)
+        subject = Speaker(None, self.pid, line.speaker.host, guesses=guesses)
+        self.dumps[line.speaker.stream] = dump = _Dump(subject)
         self.pid = None
         return dump
 
@@ -88,9 +79,8 @@ class Gdb(LineSource):
             function = function.removeprefix("void ").removeprefix("non-virtual thunk to ")
             dump.stacks[-1].frames.append(Frame(function, file, number, native=True))
 
-    def _end(self, stream: str) -> None:
-        dump = self.dumps.pop(stream, None)
-        if dump is None or sum(len(stack.frames) for stack in dump.stacks) < 2:
+    def keep(self, dump: _Dump) -> None:
+        if sum(len(stack.frames) for stack in dump.stacks) < 2:
             return
         main = next((stack.tid for stack in dump.stacks if stack.thread_name == "MainThread"), None)
         subject = dump.subject._replace(pid=dump.subject.pid or main)

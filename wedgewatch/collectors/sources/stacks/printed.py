@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from wedgewatch import engines
 from wedgewatch.collectors.sources import limits
-from wedgewatch.collectors.sources.base import LineSource, shorten
+from wedgewatch.collectors.sources.base import shorten
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
+from wedgewatch.collectors.sources.stacks.dump_source import DumpSource
 from wedgewatch.collectors.sources.stacks.tracebacks import FRAME
-from wedgewatch.collectors.sources.titles import rank_in_heading
 from wedgewatch.evidence.logs import Logged
 from wedgewatch.evidence.stacks import Frame, Stack, StackDump
 
@@ -30,12 +30,10 @@ class _Dump:
     gap: int = 0
 
 
-class PrintedStacks(LineSource):
+class PrintedStacks(DumpSource[_Dump]):
     cues = ("Call stack dump #", re.compile(r"thread \d+ ---"), "# Thread")
 
-    dumps: dict[str, _Dump] = {}
     stalled_at: dict[Speaker, list[str]] = {}  # the main thread's lines at a timeout, while it stays there
-    heading: tuple[int, tuple[int, ...]] = (0, ())  # a line such as "rank 3:", and its rank
 
     def read(self, line: Line) -> bool:
         text, stream = line.text, line.speaker.stream
@@ -44,7 +42,7 @@ class PrintedStacks(LineSource):
             self._start(line).reason = begun[1]
         elif text[0] in "-#" and (thread := next(filter(None, (t.fullmatch(text) for t in _THREADS)), None)):
             again = dump is not None and any(stack.thread_id == thread["id"] for stack in dump.stacks)
-            if dump is None or again or self.heading[1] or len(dump.stacks) >= limits.THREADS_KEPT:
+            if dump is None or again or self.heading or len(dump.stacks) >= limits.THREADS_KEPT:
                 dump = self._start(line)
             name = "MainThread" if thread["name"] == "Main" else thread["name"] or ""
             dump.stacks.append(Stack([], name, thread["id"]))
@@ -56,35 +54,30 @@ class PrintedStacks(LineSource):
         else:
             if dump and dump.stacks and dump.stacks[-1].frames and not dump.gap:
                 dump.stacks[-1].frames[0].code = shorten(text)
-            elif rank := rank_in_heading(text):
-                self.heading = line.number, rank
+            else:
+                self.note_heading(line)
             if dump:
                 dump.gap += 1 + _LONGEST_GAP * text.startswith("Traceback")
             return False
         return True
 
     def finish(self) -> None:
-        for stream in list(self.dumps):
-            self._end(stream)
+        super().finish()
         for speaker in self.stalled_at:
             self.found.log(speaker, Logged("stall"))
             self.found.note("dump", "An engine's watchdog dumped these stacks when a step made no progress.")
 
     def _start(self, line: Line) -> _Dump:
-        self._end(line.speaker.stream)
-        (at, rank), self.heading = self.heading, (0, ())
-        speaker = line.speaker._replace(
-            guesses=(rank if line.number - at <= 4 else ()) + line.speaker.guesses
-        )
+        self.end(line.speaker.stream)
+        speaker = line.speaker._replace(guesses=self.take_heading(line, 4) + line.speaker.guesses)
         if named := next(filter(None, (name.search(self.found.file) for name in _FILE_NAMES)), None):
             own = int(named["rank"]) if named["rank"] else None
             speaker = Speaker(own, int(named["pid"]), name=named["name"] or "")
         self.dumps[line.speaker.stream] = dump = _Dump(speaker)
         return dump
 
-    def _end(self, stream: str) -> None:
-        dump = self.dumps.pop(stream, None)
-        if dump is None or not any(stack.frames for stack in dump.stacks):
+    def keep(self, dump: _Dump) -> None:
+        if not any(stack.frames for stack in dump.stacks):
             return
         main = next((stack for stack in dump.stacks if stack.thread_name == "MainThread"), dump.stacks[0])
         # A dump at a signal runs on top of what the main thread was doing.

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from wedgewatch.collectors.instruments.pyspy_formats import known_activity, parse_label, says_stopped
 from wedgewatch.collectors.sources import limits
-from wedgewatch.collectors.sources.base import LineSource
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
-from wedgewatch.collectors.sources.titles import from_title, guesses_of, rank_in_heading
+from wedgewatch.collectors.sources.stacks.dump_source import DumpSource
+from wedgewatch.collectors.sources.titles import from_title, guesses_of
 from wedgewatch.evidence.stacks import Frame, Stack, StackDump
 
 _PROCESS = re.compile(r"(Parent )?Process (\d{1,9}): ?(.*)")
@@ -33,7 +33,7 @@ class _Dump:
     gap: int = 0
 
 
-class PySpyText(LineSource):
+class PySpyText(DumpSource[_Dump]):
     cues = (
         "Python v",
         "(active",
@@ -42,9 +42,6 @@ class PySpyText(LineSource):
         "Permission Denied",
         re.compile(r"\.(?:py|cc|cpp|cu):\d+\)"),
     )
-
-    dumps: dict[str, _Dump] = {}
-    heading: tuple[int, tuple[int, ...]] = (0, ())  # a line such as "rank 3:", and its rank
 
     def read(self, line: Line) -> bool:
         text, stream = line.text, line.speaker.stream
@@ -64,19 +61,13 @@ class PySpyText(LineSource):
         elif (frame := _parse_frame(text)) is None or not self._add_frame(line, frame):
             if stream in self.dumps:
                 self.dumps[stream].gap += 1
-            if rank := rank_in_heading(text):
-                self.heading = line.number, rank
+            self.note_heading(line)
             return False
         return True
 
-    def finish(self) -> None:
-        for stream in list(self.dumps):
-            self._end(stream)
-
     def _start(self, line: Line, subject: Speaker) -> _Dump:
-        self._end(line.speaker.stream)
-        heading = self.heading[1] if self._is_under_heading(line) else ()
-        self.heading = 0, ()
+        self.end(line.speaker.stream)
+        heading = self.take_heading(line, _HEADING_REACH)
         dump = _Dump(subject._replace(guesses=subject.guesses + heading + guesses_of(line.speaker)))
         self.dumps[line.speaker.stream] = dump
         return dump
@@ -89,9 +80,6 @@ class PySpyText(LineSource):
             if all(frame.file.endswith("threading.py") for frame in outermost):
                 del self.dumps[stream]
 
-    def _is_under_heading(self, line: Line) -> bool:
-        return bool(self.heading[1]) and line.number - self.heading[0] <= _HEADING_REACH
-
     def _add_thread(self, line: Line, thread: re.Match[str]) -> None:
         thread_id, name = thread[1] or "", thread[4] or ""
         tid = int(thread_id) if thread_id.isdecimal() and len(thread_id) < 10 else None
@@ -100,7 +88,7 @@ class PySpyText(LineSource):
             [], name, thread_id, tid, known_activity(thread[2] == "active", tid, owns_gil), owns_gil
         )
         dump = self.dumps.get(line.speaker.stream)
-        apart = dump and dump.stacks and self._is_under_heading(line) and not dump.titled
+        apart = dump and dump.stacks and self.heading_above(line, _HEADING_REACH) and not dump.titled
         if dump is None or apart or dump.stopped or any(_excludes(stack, other) for other in dump.stacks):
             # People fold processes that are at one place into several Thread lines above one stack.
             if dump and dump.stacks and not dump.stacks[-1].frames:
@@ -113,7 +101,7 @@ class PySpyText(LineSource):
     def _add_frame(self, line: Line, frame: Frame) -> bool:
         dump = self.dumps.get(line.speaker.stream)
         is_python = bool(_PYTHON_FRAME.match(line.text))
-        under_heading = self._is_under_heading(line)
+        under_heading = self.heading_above(line, _HEADING_REACH)
         ended = dump is not None and dump.stacks and dump.stacks[-1].frames and _is_whole(dump.stacks[-1])
         if dump is None or (is_python and dump.gap and ended and (under_heading or dump.gap >= _STACK_GAP)):
             if not (is_python or _NATIVE_FRAME.match(line.text)):
@@ -137,10 +125,7 @@ class PySpyText(LineSource):
             self.found.add_dump(Speaker(pid=pid, host=host), StackDump("py-spy", found_stopped=True))
         self.found.recognise("py-spy dump")
 
-    def _end(self, stream: str) -> None:
-        dump = self.dumps.pop(stream, None)
-        if dump is None:
-            return
+    def keep(self, dump: _Dump) -> None:
         subject = dump.subject if dump.titled else self._name_by_thread(dump)
         if subject is None:
             return
