@@ -45,7 +45,9 @@ def test_a_wait_is_followed_into_a_data_loaders_worker(launch, monkeypatch):
     (live,) = RunFolder(job.run_dir).jobs()
     parent = next(ring for ring in live.rings if ring.status.rank == 1)
     found = job.poll(
-        lambda: children.holding_up("data loader worker", child_instrument.of(parent, live.rings)),
+        lambda: children.holding_up(
+            "data loader worker", child_instrument.of_each([parent.id], live.rings)[parent.id]
+        ),
         "its own dump",
     )
     assert [child.pid for child in found] == [worker.pid]

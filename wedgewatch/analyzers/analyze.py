@@ -45,6 +45,7 @@ class Judgement(NamedTuple):
 
 
 def analyze(evidence: Evidence) -> Verdict:
+    """Judges the evidence, and gives the whole report."""
     verdict = to_verdict(conclude(Job(evidence)))
     told = evidence.elsewhere.conclusion if evidence.elsewhere else None
     return verdict.overruled_by(told) if told else verdict
@@ -67,6 +68,7 @@ def conclude(job: Job) -> Judgement:
 
 
 def _first_that_fits(job: Job, ended: bool = False) -> Judgement:
+    """Tries the rules in order: faults that need no clock, then stalls, then warnings and guesses."""
     running = clocks(job)
     expired = [clock for clock in running if clock.expired and not job.has_ended]
     in_phase = [clock for clock in running if clock.phase]
@@ -111,14 +113,14 @@ def _first_that_fits(job: Job, ended: bool = False) -> Judgement:
 
 
 def _at_most_a_few(expired: list[Clock]) -> list[Clock]:
-    """The waits of each replica may lead through the whole job, so the rest are followed as one."""
+    """The first few clocks, and one for all the rest: each one's waits may lead through the whole job."""
     apart, rest = expired[:REPLICAS_APART], expired[REPLICAS_APART:]
     everyone = list(dict.fromkeys(process for clock in rest for process in clock.processes))
     return [*apart, *(replace(clock, processes=everyone) for clock in rest[:1])]
 
 
 def _merge(findings: list[Finding]) -> Finding:
-    """Several replicas may be stalled at once. The verdict is the first one's, with all their culprits."""
+    """One finding for several stalled replicas: the gravest, with all their culprits."""
     first = min(
         findings,
         key=lambda finding: (finding.cause.kind == "inconclusive", finding.may_pass, not finding.alarm),
@@ -133,6 +135,7 @@ def _merge(findings: list[Finding]) -> Finding:
 
 
 def to_verdict(judgement: Judgement) -> Verdict:
+    """Puts a judgement into words, with its confidence, its evidence and the next steps."""
     finding, waits, running, stalled = judgement
     job, culprits = waits.job, sorted(finding.culprits, key=lambda process: process.sort_key)
     undecided.reword(finding, waits)

@@ -69,6 +69,7 @@ class Clock:
 
 
 def clocks(job: Job) -> list[Clock]:
+    """One clock for each replica. An engine's metrics, or a host that sees all, give one for the job."""
     if tokens := job.evidence.tokens:
         progress_age = 0.0 if tokens.advancing else math.inf
         counts = (True, job.evidence.pending or 0, progress_age, tokens.flat_for)
@@ -97,7 +98,7 @@ def most_stalled(running: list[Clock]) -> Clock | None:
 
 
 def _by_replica(items: list[Item], owner: Callable[[Item], str]) -> Callable[[str], list[Item]]:
-    """The unnamed replica is the whole job, and what is in none belongs to all."""
+    """Looks up a replica's items. The unnamed one has all, and an item of no replica belongs to each."""
     places = defaultdict(list, grouped((owner(item), place) for place, item in enumerate(items)))
     return lambda name: [items[place] for place in sorted(places[""] + places[name])] if name else items
 
@@ -109,7 +110,7 @@ def _clock(
     feeds: list[tuple[ProcessView, Feed]],
     running_for: float | None,
 ) -> Clock:
-    """`running_for` is None while the whole job is paused."""
+    """Works out one replica's clock. `running_for` is None while the whole job is paused."""
     own_feeds = [(process, feed) for process, feed in feeds if feed.replica == replica]
     counts = [(process, feed) for process, feed in own_feeds if feed.pending is not None]
     made = [process.age(feed.progress_at) for process, feed in _progress_of(replica, feeds)]
@@ -173,7 +174,7 @@ def open_phase(process: ProcessView) -> Grace | None:
 
 
 def _phase(processes: list[ProcessView], progress_age: float, running_for: float) -> Phase | None:
-    """None while the program's own grace, or a shutdown, holds too."""
+    """The adapter's phase that they are in. None while the program's own grace, or a shutdown, holds too."""
     if not (begun := [(p.age(phase.start), phase.name) for p in processes if (phase := open_phase(p))]):
         return None
     graces = [(p, grace) for p in processes for grace in _graces(p) if grace.kind != "state"]
@@ -249,14 +250,14 @@ def _last_op_age(process: ProcessView) -> float:
 
 
 def _training_is_over(processes: list[ProcessView]) -> bool:
-    """Ranks may go on to save a model once the others have left, so long as nobody waits or has failed."""
+    """Whether a rank has left, and none waits or has failed. The rest may go on to save the model."""
     ranks = [process for process in processes if process.rank is not None]
     ended = any(process.recording.exit == "clean" or process.recording.left for process in ranks)
     return ended and not any(process.recording.waits or process.failure for process in ranks)
 
 
 def _since_thaw(live: list[ProcessView]) -> float:
-    """Time in which the whole job was frozen doesn't count."""
+    """Seconds since the whole job was last frozen. That time doesn't count as a stall."""
     ages = [process.since_thaw for process in live]
     if min(ages, default=math.inf) < SILENT_AFTER:  # the silent ones have yet to notice
         ages = [age for process, age in zip(live, ages, strict=True) if not process.silent]
@@ -271,7 +272,7 @@ def _graces(process: ProcessView) -> list[Grace]:
 
 
 def _shutdowns(processes: list[ProcessView], progress_age: float) -> list[tuple[ProcessView, Grace]]:
-    """Progress after a request to end shows that the job works on, until its next process goes."""
+    """A grace for each process that was asked to end. None if the job has made progress since."""
     closing = [(p, p.recording.closing_at) for p in processes if p.recording.closing_at]
     if not closing:
         return []

@@ -1,7 +1,7 @@
 """The evidence on a job, indexed: who has which rank, who shares which group, and who is stopped."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -48,7 +48,7 @@ class Job:
             process.launched_less = process.id in self.ras.behind
 
     def _date_reads(self) -> None:
-        """A host's rings share a clock but are read in turn, so their ages count from different moments."""
+        """Notes how long before its host's last ring each ring was read, since they are read in turn."""
         timed = [process for process in self.processes if process.shows.timeline]
         by_time = sorted(timed, key=lambda process: process.now + process.lag)
         now_on = {process.host: process.now + process.lag for process in by_time}
@@ -56,7 +56,7 @@ class Job:
             process.read_ago = now_on[process.host] - process.now
 
     def _name_training_threads(self) -> None:
-        """A rank that is stuck before its first backward pass would have made it where its peers did."""
+        """Tells each rank on which threads its peers train, in case it is stuck before its first pass."""
         names = {p.training_thread.name for p in self.processes if p.training_thread}
         for process in self.processes:
             process.peers_train_on = names
@@ -96,7 +96,7 @@ class Job:
                 self._of_rank(world, rank)
 
     def _name_last_arrival(self) -> None:
-        """With one rank yet to join and one of the ranks' siblings left over, that is who it is."""
+        """Gives the one rank that has yet to join to the one sibling of the ranks that is left over."""
         ranked = list(self._by_rank.values())
         if not ranked or len({process.world for process in ranked}) > 1:
             return
@@ -146,6 +146,7 @@ class Job:
         self.groups = list(views.values())
 
     def _mark_stopped(self) -> None:
+        """Marks the processes that have been stopped, or held by a debugger, for long enough to count."""
         # A job is resumed one process after another, so time counts only from the latest thaw.
         since_thaw = min((process.since_thaw for process in self.processes), default=math.inf)
         for process in self.processes:
@@ -176,7 +177,7 @@ class Job:
         return self._views.get((process, group))
 
     def find(self, asker: ProcessView, target: Target) -> list[ProcessView]:
-        """A target is a global rank, a process's id or pid as text, or a role within the asker's replica."""
+        """The processes that a target names: a global rank, an id, a pid as text, or a replica's role."""
         if isinstance(target, int):
             return [self._of_rank(asker.world if asker.rank is not None else self._world_near(asker), target)]
         name = target if (target, None) in self._by_name else f"{asker.host}:{target}"
@@ -199,12 +200,12 @@ class Job:
     @cached_property
     def _by_name(self) -> dict[tuple[str, str | None], list[int]]:
         """Places in `processes`, by name and replica. The replica None is any."""
-        index: dict[tuple[str, str | None], list[int]] = defaultdict(list)
-        for place, process in enumerate(self.processes):
-            for name in {process.id, process.info.role} - {""}:
-                index[name, None].append(place)
-                index[name, process.info.replica].append(place)
-        return index
+        return grouped(
+            ((name, replica), place)
+            for place, process in enumerate(self.processes)
+            for name in {process.id, process.info.role} - {""}
+            for replica in (None, process.info.replica)
+        )
 
     @cached_property
     def thresholds(self) -> Thresholds:

@@ -101,7 +101,7 @@ def _add_members(name: str, parts: Parts, by_rank: dict[int, ProcessView], size:
 
 
 def _fill_in_counts(parts: Parts) -> None:
-    """For the ranks that have no entry on the group."""
+    """Gives the ranks that have no entry on the group a count that fits their peers'."""
     unsure = {process: part for process, part in parts.items() if part.counts != "exact"}
     exact = [part for part in parts.values() if part.counts == "exact"]
     loose = [part for part in unsure.values() if part.counts == "loose"]
@@ -145,7 +145,7 @@ def _channel_pairs(by_rank: dict[int, ProcessView]) -> Iterator[dict[ProcessView
 
 
 def _number_transfers(by_rank: dict[int, ProcessView], timed: dict[int | None, ProcessView]) -> None:
-    """Unless both histories are whole, a channel's two ends are taken to have finished equally many."""
+    """Gives a channel's two ends one numbering. Unless both histories are whole, they are taken as level."""
     shifts: dict[ProcessView, dict[tuple[str, str, int | None], int]] = defaultdict(dict)
     for ends in _channel_pairs(by_rank):
         if all(_saved(process).whole for process in ends):

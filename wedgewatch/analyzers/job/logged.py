@@ -111,7 +111,7 @@ class _Records:
 
 
 def _add_failed_barrier(records: _Records, said: Logged) -> None:
-    """The message numbers ranks within their group. Those are global only if its reporter's number is."""
+    """Adds the reporter's wait. The message's ranks are a group's, and global only if the reporter's is."""
     reporter = records.by_id[said.process]
     if reporter.rank == said.rank and (recording := records.recording(reporter)):
         absent = tuple(rank for rank in said.absent if rank < LARGEST_GROUP)
@@ -170,7 +170,7 @@ def _add_peers(
 
 
 def _add_waits_for_ids(records: _Records, ranked: Ranked) -> None:
-    """The first member of a group, or of a pair, makes the id when it comes to the first op between them."""
+    """Adds the waits for NCCL's unique id, which a group's or a pair's first member makes at its first op."""
     for seen in _by_group(ranked).values():
         members = _members(seen, max(each.local for _, each in seen) + 1)
         for rank, each in dict(seen).items():
@@ -189,7 +189,7 @@ def _size(op: LoggedOp) -> int:
 
 
 def _size_that_divides(seen: Ranked, size: int, world_size: int) -> int:
-    """A job is split into groups of one size, so three ranks of eight probably lack a fourth."""
+    """The likely size of a group. Groups split a job evenly, so three ranks of eight lack a fourth."""
     # A group of all ranks but one is usual, where that one has another task.
     if world_size <= size + 1 or not world_size % size or world_size % (size + 1):
         return size
@@ -221,7 +221,7 @@ def _by_group(ranked: Ranked) -> dict[str, Ranked]:
 
 
 def _apart_by_count(name: str, seen: Ranked) -> Iterator[tuple[str, Ranked]]:
-    """Old lines don't name their group, but one group's ranks are never thousands of collectives apart."""
+    """Splits lines that name no group where their counts are thousands apart, as no group's are."""
     seqs = sorted({each.seq for _, each in seen if each.op and each.op not in _POINT_TO_POINT})
     starts = [later for earlier, later in pairwise(seqs) if later - earlier > FURTHEST_APART]
     parts = defaultdict[int, Ranked](list)

@@ -64,7 +64,7 @@ def _within(spells: list[Span], seconds: float) -> float:
 
 
 def _steps(live: list[ProcessView], counting: dict[ProcessView, Feed], spells: list[Span]) -> Iterator[Debt]:
-    """A scheduler's step is always owed. Other spans, such as a call to a worker, only if a client waited."""
+    """The open steps. A scheduler's always counts, and another span only if a client has waited for it."""
     for process in live:
         feed = counting.get(process)
         for wait in process.recording.waits:
@@ -113,7 +113,7 @@ def _waits(
 
 
 def _awaits_requests(process: ProcessView) -> bool:
-    """A rank that takes the requests may rest while its peers wait for it in any op."""
+    """Whether it rests until a request comes. Its peers may wait for it in any op meanwhile."""
     stamp, stack = process.stamped_waits.get(process.working_thread), process.stack()
     if stamp:
         return stamp.op.kind == "idle" and not process.info.role
@@ -121,7 +121,7 @@ def _awaits_requests(process: ProcessView) -> bool:
 
 
 def _is_mid_step(wait: Wait, in_first_rank: bool, fronts: set[int | str | None]) -> bool:
-    """Work flows from the front end to the first rank and on, so a wait for the way back is for a result."""
+    """Whether a wait is for a result, not for new work, which flows from the front end to rank 0 and on."""
     op = wait.op
     if op.kind == "collective":
         is_root = in_first_rank and op.peer not in fronts - {None}
@@ -176,13 +176,13 @@ def at_front_end(process: ProcessView, progress_age: float) -> Debt | None:
 
 
 def _only_rests(process: ProcessView) -> bool:
-    """One that serves its clients in turn may be waiting for the ranks, and then the progress clock runs."""
+    """Whether it has no work and waits for no rank. If it does wait for one, the progress clock runs."""
     recording = process.recording
     busy = any(feed.pending for feed in recording.feeds)
     return not busy and all(wait.op.kind == "idle" for wait in recording.waits)
 
 
 def _since_report(process: ProcessView) -> float:
-    """Zero before its first request: a server may listen long before it has started."""
+    """Seconds since its count last changed. Zero before its first request, as it may still be starting."""
     changed = max((feed.pending_changed for feed in process.recording.feeds), default=0)
     return process.age(changed) if changed else 0.0

@@ -166,7 +166,7 @@ class ProcessView:
 
     @property
     def left_cleanly(self) -> bool:
-        """`sys.exit(3)` leaves the clean mark too; only a zombie's exit code tells."""
+        """Whether it ended well. `sys.exit(3)` leaves the clean mark too, so the exit code counts."""
         return self.recording.exit == "clean" and not self.status.exit_code
 
     @cached_property
@@ -259,7 +259,7 @@ class ProcessView:
         return series_of(self.info)
 
     def stack(self, thread: int | None = None) -> Stack | None:
-        """Its own report is from the moment of the ring, so that comes first while it is current."""
+        """A thread's latest stack. Its own report comes first while current, being of the ring's moment."""
         dumps = [dump for dump in reversed(self.info.dumps) if dump.stacks]
         current = not self.silent and self.state not in ("stopped", "traced")
         dumps.sort(key=lambda dump: (dump.source == "self-report") != current)

@@ -32,9 +32,9 @@ def observe(job: Job) -> Iterator[Observation]:
 
 
 def _find_waits_for_gpus(job: Job, observations: list[Observation]) -> None:
-    """CUDA spins while it waits, so a thread at a tensor op behind a stuck GPU is "active".
+    """Turns ranks that seem to compute into ranks that wait for their GPUs, since CUDA spins in a wait.
 
-    After a timeout, ranks that compute would not be found on one line, nor all be outside the GIL.
+    After a timeout, ranks that did compute would not be found on one line, nor all be outside the GIL.
     """
     ranks = set(job.ranks)
     seen = [each for each in observations if each.actor.process in ranks]
@@ -79,6 +79,7 @@ def _between_stamps(job: Job, process: ProcessView) -> Iterator[Observation]:
 
 
 def _from_series(job: Job, process: ProcessView) -> Iterator[Observation]:
+    """For a process whose stacks are all that shows its waits."""
     series, still_for = process.series, process.info.still_for
     if series.stack is None:
         return

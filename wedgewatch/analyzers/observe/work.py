@@ -14,7 +14,7 @@ from wedgewatch.evidence.work import FileLock, Sign
 
 
 def observe(job: Job) -> Iterator[Observation]:
-    """A process that waits for a lock waits for its holder. One outside the job is left to the rules."""
+    """Observes the waits for a lock that a process of the job holds. Other holders are left to the rules."""
     for process in job.processes:
         if (lock := awaited_lock(process)) and (holder := holder_in_job(job, process, lock)):
             frame = (stack := process.stack()) and frames.user_frame(stack)
@@ -29,13 +29,13 @@ def observe(job: Job) -> Iterator[Observation]:
 
 
 def _waiting_since(process: ProcessView, lock: FileLock) -> float:
-    """Sampling starts late, so a wait that it found at once is taken to be as old as the last op."""
+    """When the wait began. Sampling starts late, so a wait that it found at once dates from the last op."""
     work = process.info.work
     return process.quiet_since if work and lock.since - work.since < FROZEN_AFTER else lock.since
 
 
 def awaited_lock(process: ProcessView) -> FileLock | None:
-    """None once the thread that does its work is in an op, or has done one since."""
+    """The file lock that it waits for. None once its working thread is in an op, or has done one since."""
     work = process.info.work
     if work is None or work.lock is None or process.gone or process.quiet_since > work.until:
         return None

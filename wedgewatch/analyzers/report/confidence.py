@@ -24,7 +24,7 @@ def confidence(finding: Finding, waits: Waits, stalled: bool) -> Confidence:
 
 
 def _could_be_overturned(finding: Finding, waits: Waits) -> bool:
-    """By what isn't known of some process: its record, or whether it is stopped or gone."""
+    """Whether what is not known of some process, its record or whether it still runs, could change it."""
     job = waits.job
     if any(process.state == "unknown" and process.silent for process in job.working):
         return True

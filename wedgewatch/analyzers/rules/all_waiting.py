@@ -20,6 +20,7 @@ _POINT_TO_POINT = re.compile("send|recv|receive|point_to_point|p2p|_pp_")
 
 
 def find(waits: Waits, stalled: bool) -> Finding | None:
+    """Names the ranks that wait at another place than the rest, or else the GPUs that all wait for."""
     job = waits.job
     ranks = [process for process in job.ranks if process.known]
     waiting = [blocked for process in ranks if (blocked := waits.blocked.get(Actor.host(process)))]
@@ -84,14 +85,14 @@ def _is_transfer(blocked: Blocked) -> bool:
 
 
 def _stands_without_the_unseen(waiting: list[Blocked]) -> bool:
-    """One host's stacks are enough if a rank stands out among them, or if all wait for their GPUs."""
+    """Whether one host's stacks are enough: a rank stands out among them, or all wait for their GPUs."""
     if not all(blocked.process.series.stack and not blocked.seen.error for blocked in waiting):
         return False
     return bool(_odd_in_a_stage(waiting)) or all(blocked.op.kind == "sync" for blocked in waiting)
 
 
 def _by_place(waiting: list[Blocked]) -> list[list[Blocked]]:
-    """The largest group first. A log names the op where a stack shows the sync, so each is compared apart."""
+    """The waits at each place, the commonest first: by their stacks if all have one, else by their ops."""
     if all(blocked.process.series.stack for blocked in waiting):
         places = grouped((blocked.process.series.place, blocked) for blocked in waiting)
     else:

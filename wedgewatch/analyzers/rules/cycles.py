@@ -124,7 +124,7 @@ def _leading_nowhere(waits: Waits) -> list[list[Actor]]:
 
 
 def _one_for_each_op(waits: Waits, cycle: list[Actor]) -> list[Blocked]:
-    """A thread and its streams may all stand behind one op. The thread's wait shows op and sync."""
+    """The cycle's waits to show. Of a thread and its streams behind one op, the thread's says most."""
     found: dict[object, Blocked] = {}
     for actor in sorted(cycle, key=lambda actor: actor.process.sort_key):
         shown = waits.shown(waits.blocked[actor])
@@ -140,14 +140,14 @@ def _may_be_behind_a_kernel(blocked: Blocked) -> bool:
 
 
 def _is_one_reading_of_many(on_cycle: list[Blocked], assumed: bool) -> bool:
-    """Behind a failed GPU every rank times out somewhere, and guessed peers can close any chain."""
+    """Whether the cycle may be an illusion. Behind a failed GPU all time out, and guesses close any chain."""
     if any(blocked.seen.timed_out and blocked.peers.any_one for blocked in on_cycle):
         return [blocked.op.name for blocked in on_cycle] not in (["recv"] * 2, ["send"] * 2)
     return assumed and len(set(map(_place, on_cycle))) > 2
 
 
 def _absence_is_assumed(waits: Waits, blocked: Blocked) -> bool:
-    """A peer tells only of another op on its GPU, so it may just as well have finished this one."""
+    """Whether an absent peer tells only of another op on its GPU, and so may have finished this one."""
     view = blocked.peers.view
     return view is not None and any(
         peer not in view.parts and not peer.shows.every_op and waits.streams.busy(peer)
@@ -156,7 +156,7 @@ def _absence_is_assumed(waits: Waits, blocked: Blocked) -> bool:
 
 
 def _names_no_sure_peer(blocked: Blocked) -> bool:
-    """It needs a rank that was not seen, or a log gives only the group of its send or receive."""
+    """Whether it needs a rank that was not seen, or only the group of its send or receive is known."""
     view = blocked.peers.view
     if view is not None:
         return view.has_unseen and any(peer.unseen for peer in blocked.peers.absent)

@@ -40,6 +40,7 @@ _CRASHES = ("SIGABRT", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
 
 
 def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
+    """Names the ranks whose end the job can't do without, and leaves out those that ended because of them."""
     job = waits.job
     gone = [process for process in job.processes if process.gone and process.needed]
     if not gone:
@@ -83,7 +84,7 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
 
 
 def _lost_peers(waits: Waits) -> Finding | None:
-    """Ranks have logged that a peer closed its connection, and nothing shows a process that is gone."""
+    """Names whom the ranks have lost, where they log a closed connection and no process is seen gone."""
     lost = [blocked.process for blocked in waits.blocked.values() if blocked.seen.lost_peer]
     if not lost:
         return None
@@ -102,7 +103,7 @@ def _lost_peers(waits: Waits) -> Finding | None:
 
 
 def after_timeouts(finding: Finding, ended: list[ProcessView]) -> Finding:
-    """If the waits that timed out lead to nobody, the ranks that they ended are all there is to name."""
+    """Names the ranks that `ended` after a timeout, if the finding shows nobody whom they waited for."""
     if not ended or finding.cause.kind == "straggler" or finding.cause is causes.OUT_OF_SIGHT:
         return finding
     summary = sentence(f"{who_has(ended)} ended after a wait failed")
@@ -196,6 +197,8 @@ def _is_awaited(waits: Waits, process: ProcessView) -> bool:
 
 
 def _leaving_work_pending(job: Job, candidates: list[ProcessView], clocks: list[Clock]) -> list[ProcessView]:
+    """Those that the rest of the job has outlived, and since whose end pending work has not advanced."""
+
     def ran_until(other: ProcessView) -> float:
         # An exception may be the effect of a death, but an op's failure shows that for a rank.
         follows = other.recording.exit == "failed" and (other.failure or other.rank is None)
@@ -221,10 +224,7 @@ def _found_dead(job: Job) -> list[ProcessView]:
 
 
 def _lost_by_a_server(job: Job, candidates: list[ProcessView], closings: list[float]) -> list[ProcessView]:
-    """An engine can't do without any of its processes, even while it is idle.
-
-    One that ends with all the others was ended from outside, so another must have run on after it.
-    """
+    """The engine's processes that went while another ran on. It needs them all, even while it is idle."""
     if lost := [process for process in _found_dead(job) if process in candidates]:
         return lost
     parts = [process for process in job.processes if process.info.role]
@@ -256,7 +256,7 @@ def _went_first(
     accused: set[ProcessView],
     first_failure: Moment | None,
 ) -> list[ProcessView]:
-    """A launcher ends the other ranks within moments of the first death, and they must not be blamed."""
+    """Those that died first. A launcher ends the others within moments, and they must not be blamed."""
     survivors = [p for p in job.processes if p.rank is not None and not p.gone and not p.silent]
     # A rank that has run on for a while shows that no launcher has acted, so every death is its own.
     last_death = min(process.last_moment for process in candidates)
@@ -284,7 +284,7 @@ def _went_first(
 
 
 def _was_leaving(process: ProcessView) -> bool:
-    """It had destroyed its groups. Once its peers have failed over that, their launcher ends it too."""
+    """Whether it had destroyed its groups, and was then ended by its launcher as its peers failed."""
     return process.recording.left and not _has_a_fate_of_its_own(process)
 
 

@@ -34,7 +34,7 @@ def are_sampled(waits: Waits, processes: Iterable[ProcessView]) -> bool:
 
 
 def describe(waits: Waits, inside: list[Blocked]) -> Finding:
-    """`inside` are the waits that lead to nobody."""
+    """Says whose GPU or transport holds up the waits `inside`, which lead to nobody."""
     job = waits.job
     processes = list(dict.fromkeys(blocked.process for blocked in inside))
     shown = [waits.shown(blocked) for blocked in inside]
@@ -66,7 +66,7 @@ def describe(waits: Waits, inside: list[Blocked]) -> Finding:
 
 
 def weigh_long_kernel(waits: Waits, finding: Finding, held: list[ProcessView]) -> None:
-    """Marks show where a GPU stands, and only samples show that it does not compute there."""
+    """Makes the finding a warning, unless samples show that the `held` GPUs are not just computing."""
     if not are_sampled(waits, held) and not any(waits.gpu(process).error for process in held):
         finding.unconfirmed = finding.excused = True
         finding.missing.append(_LONG_KERNEL)

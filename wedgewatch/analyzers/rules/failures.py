@@ -58,7 +58,7 @@ def caused_by(failures: list[Failure], suspects: Container[ProcessView]) -> list
 
 
 def blamed(job: Job, failures: list[Failure], suspects: Container[ProcessView]) -> set[ProcessView]:
-    """Each failure blames the likeliest of the suspects that had gone by then."""
+    """For each failure, the likeliest of the suspects that had gone by then."""
     in_one_op: dict[tuple[int, int | None], list[Failure]] = {}
     for failure in failures:
         view = job.view(failure.process, failure.op.group) if failure.op.kind == "collective" else None
@@ -96,7 +96,7 @@ def _by_likelihood(
 
 
 def _one_for_each_list(failures: list[Failure]) -> dict[int, Failure]:
-    """A whole group can fail at once, and its members must be gone through only once."""
+    """One failure for each list of peers, so that a group that fails as a whole is gone through once."""
     return {id(failure.peers): failure for failure in failures}
 
 

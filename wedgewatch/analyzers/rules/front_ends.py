@@ -16,6 +16,7 @@ from wedgewatch.evidence.serving import Holdup
 
 
 def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
+    """Names the front ends that have held requests up for `stall_after`."""
     job = waits.job
     progress_age = min(clock.progress_age for clock in clocks)
     # A front end also blocks when it sends to an engine that has long been stuck.
@@ -41,7 +42,7 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
 
 
 def find_slow(waits: Waits) -> Finding | None:
-    """One request is held up while others pass, or its media keep a thread busy."""
+    """Warns of one request that is held up while others pass, or whose media keep a thread busy."""
     for process in waits.job.processes:
         holdup = process.recording.holdup
         if holdup and holdup.may_pass and not (process.gone or process.silent):

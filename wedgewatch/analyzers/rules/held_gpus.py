@@ -19,7 +19,7 @@ _MARKS_IN_GRAPHS = (
 
 
 def find(waits: Waits, processes: list[ProcessView]) -> Finding | None:
-    """`processes` are one replica's. None of their hosts is stuck by itself."""
+    """Names the GPUs that stand still among one replica's `processes`, none of whose hosts is stuck."""
     ranks = [process for process in processes if process.rank is not None and not process.gone]
     if not any(map(marks.has_marks, ranks)) or any(waits.gpu(p).error for p in ranks):
         return None
@@ -52,7 +52,7 @@ def complete(waits: Waits, finding: Finding, ends: list[Actor]) -> None:
 
 
 def has_work_left(process: ProcessView) -> bool:
-    """Its GPU has yet to reach a mark, so its host may be polling for that GPU."""
+    """Whether its GPU has yet to reach a mark, so that its host may be polling for that GPU."""
     return any(mark in ("ahead", "inside") for mark in column(process.recording.ops, "mark"))
 
 
@@ -61,7 +61,7 @@ def _stands_still(process: ProcessView) -> bool:
 
 
 def _lacks_a_peer(waits: Waits, process: ProcessView) -> bool:
-    """Its GPU may be in an op that some other has not got to."""
+    """Whether its GPU may be in an op that some other has not got to."""
     streams = waits.streams
     return any(
         not stream.is_ahead
@@ -72,7 +72,7 @@ def _lacks_a_peer(waits: Waits, process: ProcessView) -> bool:
 
 
 def _is_outside_all_ops(waits: Waits, process: ProcessView) -> bool:
-    """Ops from C++ have no marks, so a process that has any may be waiting in one."""
+    """Whether its GPU is surely in no op. That can't be told with ops from C++, which have no marks."""
     return not (waits.streams.is_doubted(process) or any(group.hides for group in process.recording.groups))
 
 

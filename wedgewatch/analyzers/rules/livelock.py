@@ -51,7 +51,7 @@ def is_turning(actor: Actor, window: float) -> bool:
 
 
 def _is_past(op: Op) -> bool:
-    """An op that is awaited through its future is never stamped as ended."""
+    """Whether its thread is done with it. An op awaited through its future is never stamped as ended."""
     past = op.ended is not None or (op.kind == "collective" and not op.waited)
     return past and op.kind not in ("idle", "setup") and op.name != BACKWARD
 
@@ -66,6 +66,7 @@ def _issues_hidden_ops(process: ProcessView) -> bool:
 
 
 def describe(waits: Waits, clock: Clock, turning: list[Actor]) -> Finding:
+    """Describes the loop that the `turning` threads are in, and any receive that it starves."""
     job = waits.job
     processes = list(dict.fromkeys(actor.process for actor in turning))
     stalled = f"{clock.lack} for {duration(clock.stalled_for or 0.0)}"

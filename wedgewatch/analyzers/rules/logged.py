@@ -66,7 +66,7 @@ def _what_followed(waits: Waits, them: list[ProcessView]) -> str:
 
 
 def _watchdog_stuck(finding: Finding, waits: Waits, stalled: bool) -> Finding | None:
-    """A rank logs no timeout if the thread that would log it is stuck."""
+    """Explains an absent rank by its stuck NCCL watchdog, which is the thread that would log a timeout."""
     stuck = {process for _, process in waits.job.logged("watchdog_stuck")}
     them = finding.culprits
     if finding.cause is not causes.ABSENT or not stuck.issuperset(them):
@@ -85,6 +85,7 @@ def _watchdog_stuck(finding: Finding, waits: Waits, stalled: bool) -> Finding | 
 
 
 def _lost_link(finding: Finding, waits: Waits, stalled: bool) -> Finding | None:
+    """Blames the network, if the only suspects are ranks that have logged a failed connection."""
     errors = waits.job.logged("transport")
     reporters = {process for _, process in errors}
     if not (errors and _names_nobody(finding) and reporters.issuperset(finding.culprits)):

@@ -20,7 +20,7 @@ MOST_IN_FLIGHT = 16  # ops of one group that are looked at before the one that a
 
 
 def find(waits: Waits, stalled: bool) -> Finding | None:
-    """A difference in an op that finished is only a warning, so this starts from those that didn't."""
+    """Names the ranks that differ in an op that has not finished. In one that has, that is only a warning."""
     stuck = [b for b in waits.blocked.values() if b.peers.view and (b.frozen or b.failed or b.process.gone)]
     findings = [_in_plans(waits, stuck, stalled)]
     for in_op in grouped((blocked.peers, blocked) for blocked in stuck).values():
@@ -56,9 +56,9 @@ def _split(waits: Waits, blocked: Blocked) -> Split | None:
 
 
 def _first_unfinished_split(view: GroupView, seq: int) -> Split | None:
-    """A thread may wait for several ops at once, as DDP does for its buckets, and shows only the last.
+    """The earliest unfinished op at which the ranks differ. A thread shows only the last that it waits for.
 
-    An earlier op counts if the ranks still differ at that last one, or if a rank died in it.
+    An earlier one, such as a bucket of DDP's, counts if they still differ at the last, or a rank died in it.
     """
     latest = alignment.split_at(view, seq)
     if not view.exact or not (latest or any(process.gone for process in view.parts)):
@@ -116,7 +116,7 @@ def _judge(waits: Waits, split: Split, in_op: list[Blocked], stalled: bool) -> F
 
 
 def _in_plans(waits: Waits, stuck: list[Blocked], stalled: bool) -> Finding | None:
-    """Ranks that create groups in different orders give one name to different groups."""
+    """Finds ranks that create groups in different orders, and so give one name to different groups."""
     plans: dict[ProcessView, dict[str, tuple[int, ...]]] = {}
     sure_ones_last = sorted(stuck, key=lambda blocked: blocked.certainty)
     one_for_each_op = {b.peers: b for b in sure_ones_last if b.certainty == Certainty.SURE or stalled}

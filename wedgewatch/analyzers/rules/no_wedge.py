@@ -29,6 +29,7 @@ IDLE_AFTER = 1.0  # seconds since the last progress
 
 
 def describe(waits: Waits, clocks: list[Clock]) -> Finding:
+    """Says whether the job is healthy or idle, or why that can't be told."""
     job = waits.job
     if disagreement := _strict_disagreement(job):
         return disagreement
@@ -99,7 +100,7 @@ def _with_work(waits: Waits, clock: Clock) -> Finding:
 
 
 def _without_a_feed(waits: Waits) -> Finding:
-    """An idle server and a stuck one look alike here."""
+    """For a job that doesn't say whether work is pending, where an idle server and a stuck one look alike."""
     job = waits.job
     recent = (
         (p, op) for p in job.processes for op in p.recording.ops[-4:] if op.kind in (*COMMUNICATION, "replay")

@@ -28,7 +28,7 @@ MOST_NAMED = 4
 
 
 def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
-    """It comes before the other rules, which would blame what they can see for what they can't."""
+    """Holds the verdict back, or names a silent host. The other rules would blame what they can see."""
     return _awaiting_news(waits.job) or _failed_against_unheard(waits, clocks)
 
 

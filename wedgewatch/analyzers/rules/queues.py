@@ -11,7 +11,7 @@ from wedgewatch.evidence.serving import Queue, Remote, Starved
 
 
 def find(clocks: list[Clock]) -> Finding | None:
-    """The gravest of them. One that raises no alarm is only for a job that produces nothing."""
+    """The gravest fault of any queue. One that raises no alarm counts only while nothing is produced."""
     found = [finding for clock in clocks for finding in _findings(clock)]
     if min(clock.progress_age - clock.stall_after / 2 for clock in clocks) < 0:
         found = [finding for finding in found if finding.alarm]
@@ -19,7 +19,7 @@ def find(clocks: list[Clock]) -> Finding | None:
 
 
 def report_of(clock: Clock) -> tuple[ProcessView, Queue] | None:
-    """Every rank of a replica may schedule alike, so the first speaks for all."""
+    """The state of a replica's queue. Its ranks may all schedule alike, so the first speaks for all."""
     reports = (
         (process, feed.queue)
         for process in clock.processes

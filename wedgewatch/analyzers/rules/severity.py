@@ -35,7 +35,7 @@ class Activity:
 
 
 def activity(waits: Waits, clock: Clock) -> Activity:
-    """Any free process counts: a parked one may be waiting for its result, in a way that nothing shows."""
+    """Sums up their signs of work. Any free process counts: a parked one may be waiting for its result."""
     live = [process for process in clock.processes if process in waits.working and not process.gone]
     ends = [actor.process for actor in waits.ends(live) if actor.process.known and not actor.process.gone]
     everyone = [p for p in dict.fromkeys([*live, *ends]) if waits.host(p).state != "idle"]
@@ -92,14 +92,14 @@ def as_work(waits: Waits, clock: Clock, finding: Finding) -> Finding:
 
 
 def undecided(finding: Finding) -> Finding:
-    """It has not worked just now, nor been parked for long. This neither raises an alarm nor clears one."""
+    """Makes the finding neither raise an alarm nor clear one: it has not worked, nor been parked for long."""
     finding.alarm, finding.excused = None, True
     finding.missing.append("a later look, since it has not been seen to be parked for long enough")
     return finding
 
 
 def out_of_sight(waits: Waits, finding: Finding) -> Finding:
-    """A rank on another host may work, or may yet be started."""
+    """Makes the finding a warning, since a rank on another host may work, or may yet be started."""
     if waits.job.joining and not waits.job.unheard:
         unseen = [actor for actor in waits.ends(waits.job.processes) if not actor.process.known]
         finding = stragglers.describe(waits, unseen, "progress_clock")
@@ -127,7 +127,7 @@ def _excused(waits: Waits, finding: Finding, now: Activity, parked: list[Process
 
 
 def _unsampled(finding: Finding, unsampled: list[ProcessView]) -> Finding:
-    """Only a stack is left to show that it is parked, and its child may work all the same."""
+    """Makes the finding weak, and a warning unless stacks show them parked. A child may work unseen."""
     finding.unconfirmed = True
     finding.excused |= not all(stragglers.is_parked(Actor.host(process)) for process in unsampled)
     finding.missing.append(f"the signs of work of {who(unsampled)}, which no agent has sampled")
@@ -135,7 +135,7 @@ def _unsampled(finding: Finding, unsampled: list[ProcessView]) -> Finding:
 
 
 def _unless_parked(waits: Waits, clock: Clock, finding: Finding) -> Finding:
-    """A compiler's frames excuse nothing once the compiler itself has long stood still."""
+    """Makes a compiler's warning critical once the compiler itself has long stood still."""
     limit = PHASE_FACTOR * clock.stall_after
     in_compiler = finding.cause is causes.COMPILING and not finding.excused
     if in_compiler and (clock.stalled_for or 0.0) >= limit:

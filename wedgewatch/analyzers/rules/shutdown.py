@@ -12,6 +12,7 @@ from wedgewatch.evidence import causes
 
 
 def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
+    """Names the processes that hold up a shutdown which has long stood still."""
     job = waits.job
     asked = [process for process in job.own if process.recording.ending_at]
     if not asked or job.paused:
@@ -42,7 +43,7 @@ def find(waits: Waits, clocks: list[Clock]) -> Finding | None:
 
 
 def _holding_up(waits: Waits, left: list[ProcessView], window: float) -> list[Actor]:
-    """A parent waits for its children to end, and an engine that rests or turns has not been told to."""
+    """Those that the shutdown waits for. Not a parent of one, nor an engine that has not been told to end."""
     ends = [actor for actor in waits.ends(left) if actor.process in left]
     engine = [Actor.host(process) for process in left if not owed.is_front_end(process)]
     for actors in (ends, engine):

@@ -25,7 +25,7 @@ def silent_ranks(waits: Waits, unseen_ends: list[ProcessView]) -> list[ProcessVi
 
 
 def _among_timeouts(waits: Waits, unseen_ends: list[ProcessView]) -> list[ProcessView]:
-    """Had they been waiting in the same group, they would have timed out too."""
+    """The few silent members of a group whose others timed out. Had they waited too, they would have."""
     silent: set[ProcessView] = set()
     for view in {waits.job.view(blocked.process, blocked.call.group) for blocked in waits.timed_out()}:
         unheard = [process for process in view.members if not process.known] if view else []
@@ -41,7 +41,7 @@ def _beyond(waits: Waits, size: int) -> int:
 
 
 def _before_waiting_stages(waits: Waits, unseen_ends: list[ProcessView]) -> list[ProcessView]:
-    """Several stages of a pipeline each wait for the one before, and the chain ends at one silent stage."""
+    """The silent stage of a pipeline, if several later stages each wait for the one before."""
     receivers = [b.process for b in waits.blocked.values() if b.op.name == FROM_STAGE_BEFORE]
     stages = {process.info.position["pp"] for process in receivers}
     silent = {b.process.info.position["pp"] for b in waits.waiting_for(unseen_ends) if b.process in receivers}
@@ -58,7 +58,7 @@ def _only_one_missing(waits: Waits, unseen_ends: list[ProcessView]) -> list[Proc
 
 
 def missing_beside_complaints(waits: Waits) -> list[ProcessView]:
-    """Every rank that was heard has failed for want of a peer, without saying which."""
+    """The few unheard ranks, if every rank that was heard has failed for want of a peer."""
     job = waits.job
     heard = [waits.host(process) for process in job.ranks if process.known]
     unheard = [*job.unseen, *(p for p in job.ranks if not p.known and p.rank is not None)]

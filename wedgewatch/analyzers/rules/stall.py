@@ -23,6 +23,7 @@ from wedgewatch.evidence.history import COMMUNICATION
 
 
 def explain(waits: Waits, clock: Clock) -> Finding:
+    """Follows the replica's waits to their ends, and explains the first kind of end that fits."""
     stall = _Stall(waits, clock)
     finding = (
         stall.unnamed_peers()
@@ -86,7 +87,7 @@ class _Stall:
 
     @cached_property
     def _workers(self) -> list[Actor]:
-        """A process that only hands out work has nothing to stamp, so its silence counts last."""
+        """The needed threads that wait for nobody. A front end has nothing to stamp, so it is left out."""
         needed = (actor for actor in self.unblocked if actor.process.needed)
         return [a for a in needed if not any(feed.front_end for feed in a.process.recording.feeds)]
 
@@ -101,7 +102,7 @@ class _Stall:
         ]
 
     def unnamed_peers(self) -> Finding | None:
-        """Ranks that timed out without saying for whom may wait for each other, or for a free rank."""
+        """Receives that timed out without naming a peer: they may be from each other, or from a free rank."""
         free = [actor.process for actor in self.ends if self.waits.seen[actor].state == "unknown"]
         waiting = self.waits.waiting_for(free)
         if len(free) < len(self.ends) or not all(process.known for process in free):
@@ -127,7 +128,7 @@ class _Stall:
         return is_waiting and call is not None and call.kind in COMMUNICATION and call.group in strange
 
     def outside_peers(self) -> Finding | None:
-        """Such a group's other members can't be seen, so its waiters are no culprits."""
+        """Waits for a member that can't be seen, such as a trainer. The waiters are no culprits."""
         stuck = self._stuck(self.ends) or self._stuck(self._workers)
         if not any(map(self._waits_outside, stuck)):
             return None
@@ -169,7 +170,7 @@ class _Stall:
         return None
 
     def _never_arrived(self) -> list[Actor]:
-        """A rank has no ring until it joins, so here the lack of one is itself the finding."""
+        """The unseen ranks that are awaited in `init_process_group`. A rank has no ring until it joins."""
         job = self.waits.job
         waiting = self.waits.waiting_for(actor.process for actor in self.unseen)
         joining = bool(waiting) and all(blocked.op.name == "init_process_group" for blocked in waiting)
@@ -193,7 +194,7 @@ class _Stall:
         return livelock.describe(self.waits, self.clock, list(self.turning)) if self.turning else None
 
     def held_gpus(self) -> Finding | None:
-        """A GPU may wait for a stuck host in a way that no mark shows, so such a host comes first."""
+        """GPUs that stand still. A stuck host comes first: a GPU may wait for it with no mark to show."""
         waits = self.waits
         stuck = [a for a in self._stuck(self._workers) if not held_gpus.has_work_left(a.process)]
         if not stuck:
@@ -206,7 +207,7 @@ class _Stall:
         return stragglers.describe(waits, parked, "progress_clock") if is_theirs else None
 
     def left_behind(self) -> Finding | None:
-        """With nobody waiting on them, ranks are suspects only if no other is stuck inside an op."""
+        """Stuck ranks that nobody waits for. They are suspects only if no other is stuck inside an op."""
         holding = (b for process in self.waits.job.processes for b in self.waits.holding_up(process))
         if self.ends or any(blocked.frozen and blocked.peers.known for blocked in holding):
             return None
@@ -262,7 +263,7 @@ def _ends_a_chain(free: ProcessView, receives: list[Blocked]) -> bool:
 
 
 def _on_a_coarse_clock(finding: Finding, waits: Waits, clock: Clock) -> Finding:
-    """A long prefill stops this clock too, so an alarm needs every rank to have stood still all that time."""
+    """Takes the alarm away unless every rank has stood still, since a long prefill stops this clock too."""
     flat = duration(clock.stalled_for or 0.0)
     if finding.cause.kind == "inconclusive":
         pending = count(clock.pending, "request")

@@ -18,6 +18,7 @@ _MORE_EXACT = (causes.FILE_LOCK, causes.STALE_LOCK, causes.STOPPED, causes.NEVER
 
 
 def find(waits: Waits, clock: Clock) -> Finding | None:
+    """Names what a phase waits for, once nothing in it has worked for three times `stall_after`."""
     limit = PHASE_FACTOR * clock.stall_after
     if clock.phase is None or clock.phase.lasted < limit or clock.max_busy is None:
         return None
@@ -49,7 +50,7 @@ def find(waits: Waits, clock: Clock) -> Finding | None:
 
 
 def _explain(waits: Waits, clock: Clock, now: Activity) -> Finding:
-    """At start-up most waits have no stamp. Then the phases show who is behind."""
+    """Names those that are behind by their phases, since most waits have no stamp at start-up."""
     awaited = [actor.process for actor in waits.ends(clock.processes)]
     if all(map(_only_listens, now.free)) or not set(awaited) <= set(now.free):
         return stall.explain(waits, clock)
@@ -59,7 +60,7 @@ def _explain(waits: Waits, clock: Clock, now: Activity) -> Finding:
 
 
 def _only_listens(process: ProcessView) -> bool:
-    """A front end whose event loop turns stamps no wait, and yet it holds nobody up."""
+    """Whether it is a front end whose event loop turns. That stamps no wait, and yet holds nobody up."""
     recording = process.recording
     return recording.loop_watched and not (recording.holdup or process.silent or open_phase(process))
 

@@ -42,6 +42,7 @@ class Reason:
 
 
 def why_late(waits: Waits, actor: Actor, work_counts: bool = False) -> Reason:
+    """The first reason that fits: from the state of the process, to its GPU, to what its thread does."""
     process = actor.process
     if process.stopped:
         reason = Reason(causes.STOPPED, "stopped" if process.state == "stopped" else "held by a debugger")
@@ -83,7 +84,7 @@ def _at_a_prompt(actor: Actor) -> Reason | None:
 
 
 def _note_missed_meeting(waits: Waits, process: ProcessView, reason: Reason) -> None:
-    """Its peers wait in a group that it has not come to create. NCCL's wait only in the group's first op."""
+    """Says so if its peers wait in a group that it has not come to create."""
     views = (peers.view for peers in waits.waited_on.get(process, ()))
     view = next((each for each in views if each and process not in each.parts), None)
     if view and process.shows.every_op:
@@ -111,7 +112,7 @@ def _name_child(kind: children.Kind, child: Process) -> str:
 
 
 def _behind_a_lock(waits: Waits, actor: Actor) -> Reason | None:
-    """For a lock whose holder is no part of the job. The wait graph leads on to one that is."""
+    """A wait for a lock whose holder is no part of the job. The wait graph leads on to one that is."""
     process = actor.process
     if (lock := awaited_lock(process)) is None:
         return None
@@ -249,7 +250,7 @@ def _has_come_to_rest(waits: Waits, actor: Actor, samples: list[SampledStack]) -
 
 
 def is_computing(waits: Waits, process: ProcessView) -> bool:
-    """A long prefill looks like a wedge from outside, and must never be stopped."""
+    """Whether it runs kernels, on a GPU or a CPU. A long prefill looks stuck, and must not be stopped."""
     if (gpu := waits.gpu(process).state) != "unknown":
         return gpu == "working"
     spins = work.works(waits, process) and any(sign.kind == "cpu" for sign in work.signs(waits, process))

@@ -18,6 +18,7 @@ from wedgewatch.evidence.process import Trigger
 
 
 def find_stopped(waits: Waits, clocks: list[Clock]) -> Finding | None:
+    """Names the stopped processes that the job misses, unless all of it is paused."""
     job = waits.job
     if job.paused or not any(process.stopped for process in job.processes):
         return None
@@ -78,13 +79,13 @@ def stands_still(process: ProcessView, seconds: float, state: str, at_same_line:
 
 
 def is_parked(actor: Actor) -> bool:
-    """Any of its dumps shows it blocked in something that is not communication."""
+    """Whether any of its stacks shows it blocked in something that is not communication."""
     stacks = (actor.process.stack_in(dump, actor.thread) for dump in actor.process.info.dumps)
     return actor.queue is None and any(stack and frames.is_parked(stack) for stack in stacks)
 
 
 def describe(waits: Waits, ends: list[Actor], alarm: Trigger | None, work_counts: bool = False) -> Finding:
-    """With `work_counts`, as where no request is pending, any sign of work is a cause of its own."""
+    """Names the `ends`, each with its reason. With `work_counts`, any sign of work is a reason of its own."""
     reasons = {actor.process: why_late(waits, actor, work_counts) for actor in reversed(ends)}
     culprits = list(reversed(reasons))
     alike = grouped((reasons[p].doing + at(reasons[p].site) + reasons[p].then, p) for p in culprits)

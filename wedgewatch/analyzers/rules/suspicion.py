@@ -43,7 +43,7 @@ def _guess(waits: Waits, clock: Clock) -> Finding:
 
 
 def _unmet_at_start(waits: Waits, clocks: list[Clock]) -> Finding | None:
-    """A job whose ranks have long waited to create a group has no work yet, but it is not idle."""
+    """Names the rank that others have long awaited to create a group. Such a job is not idle."""
     if waits.job.has_ended or any(clock.pending or clock.phase or clock.grace for clock in clocks):
         return None
     setting_up = (b for b in waits.blocked.values() if b.op.kind == "setup" and b.peers.absent)
@@ -54,7 +54,7 @@ def _unmet_at_start(waits: Waits, clocks: list[Clock]) -> Finding | None:
 
 
 def _early(waits: Waits, clock: Clock) -> Finding | None:
-    """The job has stood still for far longer than any of its recent ops took."""
+    """A guess for a job that has stood still for far longer than any of its recent ops took."""
     stalled = clock.stalled_for or 0.0
     if clock.off or clock.grace or clock.expired:  # if it has expired, signs of work have excused it
         return None
@@ -121,7 +121,7 @@ def _from_repeated_looks(waits: Waits, clock: Clock) -> Finding | None:
 
 
 def _may_be_well(waits: Waits, waiting: list[Blocked]) -> bool:
-    """Nobody has complained of this job, so what a server at work or at rest also shows doesn't count."""
+    """Whether a server at work or at rest could show this too. Nobody has complained of this one."""
     job = waits.job
     for_input = bool(waits.unnamed.absent) and not any(_NEEDS_EVERYONE.search(b.op.name) for b in waiting)
     return job.evidence.pending is not None or for_input or bool(devices.computing(waits, job.ranks))

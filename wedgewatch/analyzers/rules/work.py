@@ -15,13 +15,13 @@ SAME_MOMENT = 3.0  # seconds, within which signs are reported together
 
 
 def is_held_up(waits: Waits, process: ProcessView) -> bool:
-    """It has long waited for a peer or in a stamped call, so what its CPU and children do ends no stall."""
+    """Whether it has long waited for a peer or in a stamped call, so its CPU and children end no stall."""
     blocked = waits.blocked.get(Actor.host(process))
     return bool(blocked and blocked.frozen and (blocked.peers.absent or blocked.seen.basis == Basis.STAMP))
 
 
 def signs(waits: Waits, process: ProcessView) -> list[Sign]:
-    """The latest first."""
+    """Its signs of work that could end a stall, the latest first."""
     found = signs_of(process, waits.host(process), waits.gpu(process))
     if is_held_up(waits, process):  # a large op may itself take long
         inside = not waits.blocked[Actor.host(process)].peers.absent

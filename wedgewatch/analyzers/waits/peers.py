@@ -45,7 +45,7 @@ class HostPeers:
         self._open: dict[tuple[ProcessView, str, str, int | None, int], Counter[int]] = {}
 
     def of(self, process: ProcessView, op: Op) -> Peers:
-        """`op.seq` of a collective is in its group's common numbering."""
+        """The peers of one op. `op.seq` of a collective is in its group's common numbering."""
         job = self._job
         if op.kind == "waiting":
             targets = [found for target in op.on or op.any_of for found in job.find(process, target)]
@@ -63,7 +63,7 @@ class HostPeers:
         return self._shared[view, seq]
 
     def _store(self, process: ProcessView, op: Op) -> Peers:
-        """Any other rank may set the key."""
+        """The peers of a wait at the store: any other rank may set the key."""
         if shared := self._on_store.get((process.world, op.name)):
             return shared
         ranks = self._ranks.get(process.world, [])
@@ -140,7 +140,7 @@ def counterpart(process: ProcessView, op: Op, peer: ProcessView) -> Op | None:
 
 
 def _are_a_crowd(processes: list[ProcessView]) -> bool:
-    """Then those who wait for any of them can share their peers: counting the waiter too changes nothing."""
+    """Whether they are so many that all who wait for any of them can share one list, themselves included."""
     return len(processes) > LARGE_WORLD and sum(not (p.gone or p.stopped) for p in processes) > 1
 
 

@@ -42,7 +42,7 @@ def threads_that_could_act(
 
 
 def _on_first_use(op: Op, view: GroupView | None, peer: ProcessView) -> tuple[int, set[int]]:
-    """A listener may wait for ever beside a thread that has had nothing to send yet, so that one counts."""
+    """For a call that no thread has made yet. A listener may wait beside one with nothing to send so far."""
     main = peer.stamped_waits.get(peer.main_thread)
     if view is None or main is None or main.op.kind not in (*COMMUNICATION, "waiting"):
         others = () if peer.main_is_joining else (peer.main_thread,)

@@ -21,7 +21,7 @@ from wedgewatch.evidence.history import Op
 
 
 class Waits:
-    """`stuck` says that work is known to be stuck, so that even a wait for new work is a wait for a peer."""
+    """What the rules read. If work is known to be `stuck`, even a wait for new work needs a peer."""
 
     def __init__(self, job: Job, stuck: bool = False, seen: Observations | None = None) -> None:
         self.job = job
@@ -62,7 +62,7 @@ class Waits:
         return Blocked(seen, first.op, peers, Certainty.SURE if sure else Certainty.LIKELY, stream)
 
     def _name_the_unnamed(self, stuck: bool) -> None:
-        """A wait that names nobody is for the ranks that don't wait, unless they outnumber the others."""
+        """Points the waits that name nobody at the ranks that don't wait, unless those are the majority."""
         ranks = [process for process in self.job.ranks if process.known and not process.shows.every_wait]
         for actor in map(Actor.host, ranks):
             if stuck and (seen := self.seen[actor]).state == "idle":
@@ -74,7 +74,7 @@ class Waits:
             self.unnamed.absent, self.unnamed.any_one = outside, True
 
     def _drop_guesses_that_explain_nothing(self) -> None:
-        """A host is taken to wait for its GPU, unless that leads nowhere and it may be stuck by itself."""
+        """Drops the guess that a thread waits for its GPU where that leads nowhere: it may be stuck."""
         while guesses := [b for b in self.blocked.values() if b.certainty == Certainty.POSSIBLE]:
             graph = self.graph(Certainty.POSSIBLE)
             ends = graph.ends()
@@ -99,7 +99,7 @@ class Waits:
         return end.process in self.gpu_peers.behind or (end not in self.blocked and end.process.known)
 
     def _has_stopped_short(self, blocked: Blocked) -> bool:
-        """Its host is unseen, but most peers with the same ops unfinished have enqueued more."""
+        """Whether most peers with the same unfinished ops have enqueued more, while its host is unseen."""
         process = blocked.process
         if not blocked.seen.blank or blocked.stream is None:
             return False
@@ -141,6 +141,7 @@ class Waits:
         return self._graphs[certainty]
 
     def _targets(self, graph: WaitGraph, blocked: Blocked, certainty: Certainty) -> list[Node]:
+        """The nodes that one wait points at: its peers, or the streams of its own GPU that must run first."""
         stream, behind = blocked.stream, self.gpu_peers.behind.get(blocked.process)
         if stream is None:
             return self._peers_node(graph, blocked, blocked.op, blocked.peers, certainty)
@@ -168,7 +169,7 @@ class Waits:
         return [*(holder.actor for holder in self.gpu_peers.holders(stream)), *hosts]
 
     def _may_hold_back(self, blocked: Blocked, stream: Stream, certainty: Certainty) -> list[Actor]:
-        """An op that needs no running peer may be unfinished only because it has not begun."""
+        """The earlier streams that may keep an op from beginning, if it needs no running peer to finish."""
         if not (stream.may_finish_alone and blocked.peers.queued):
             return []
         earlier = self.streams.may_precede(stream)
@@ -260,10 +261,9 @@ class Waits:
 
     def principal(self, process: ProcessView) -> Blocked | None:
         """The wait to show for a process."""
-        own = self.holding_up(process)
-        if not process.shows.every_wait or self.host(process).state == "unknown":
-            return self.blocked.get(Actor.host(process)) or (own[0] if own else None)
-        return self.blocked.get(Actor.host(process)) or next((b for b in own if b.actor.queue is None), None)
+        unseen = self.host(process).state == "unknown"  # then the op at which its GPU stands is all there is
+        own = (blocked for blocked in self.holding_up(process) if unseen or blocked.actor.queue is None)
+        return self.blocked.get(Actor.host(process)) or next(own, None)
 
     def shown(self, blocked: Blocked) -> Blocked:
         """For a stream's wait, that of the thread behind the same op, which shows the sync too."""
