@@ -4,9 +4,13 @@ import random
 
 import pytest
 
-from wedgewatch.analyzers.job.history import by_channel, derive, fields, signature
+from wedgewatch.analyzers.job.history import by_channel, derive, fields, signature, unbroken
 from wedgewatch.evidence.history import Op, Recording, Wait
-from wedgewatch.evidence.table import Table
+from wedgewatch.evidence.table import Table, select
+
+
+def is_send(op):
+    return op.kind == "send"
 
 
 def random_ops(seed):
@@ -39,6 +43,7 @@ def test_a_table_loses_nothing(seed):
         assert list(table[part]) == ops[part]
         assert list(reversed(table[part])) == ops[part][::-1]
         assert list(table[part].derive(signature)) == list(map(signature, ops[part]))
+        assert list(select(table[part], is_send)) == list(filter(is_send, ops[part]))
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -53,3 +58,11 @@ def test_a_table_is_indexed_as_its_list_is(seed):
         assert derive(own, signature) == tuple(signature(listed[key][seq]) for seq in own)
         late = {seq: op.posted for seq, op in listed[key].items() if seq >= 30}
         assert late.items() <= dict(fields(own, "seq", "posted", since=30)).items()
+        for seqs in (range(1, 7), range(20, 45), range(3, 700), range(590, 604), range(9, 9)):
+            assert list(unbroken(own, seqs)) == unbroken(listed[key], seqs)
+
+
+def test_unbroken_ops_start_after_the_last_one_that_is_lost():
+    ops = {seq: Op("op", "collective", seq=seq) for seq in (1, 2, 4, 5, 6)}
+    assert [op.seq for op in unbroken(ops, range(1, 6))] == [4, 5]
+    assert unbroken(ops, range(1, 8)) == []

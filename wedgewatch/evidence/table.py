@@ -5,11 +5,12 @@ pattern, which is stored once, and about which a question is answered once.
 """
 
 import struct
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import reduce
-from itertools import chain, compress, count, repeat
-from operator import attrgetter, getitem, iadd, is_, itemgetter
+from itertools import accumulate, chain, compress, count, repeat
+from operator import attrgetter, getitem, iadd, itemgetter
 from typing import Any, NamedTuple, TypeVar, overload
 
 from msgspec.structs import astuple
@@ -18,7 +19,7 @@ from wedgewatch.evidence.base import Data
 
 Row = TypeVar("Row", bound=Data)
 Key = TypeVar("Key", bound=Hashable)
-ROWS_AT_ONCE = 64  # most walks over the rows end within the first few
+ROWS_AT_ONCE = 64  # that are made ahead, or kept; most walks over the rows end within the first few
 
 
 class _Column(NamedTuple):
@@ -39,6 +40,7 @@ class _Columns(NamedTuple):
     row: Callable[..., Any]
     by_field: dict[str, _Column]
     patterns: Sequence[int]  # the number of each row's pattern
+    examples: Sequence[Any] = ()  # the first row of each pattern
 
 
 class Table(Sequence[Row]):
@@ -62,10 +64,14 @@ class Table(Sequence[Row]):
             else:
                 repeating[field] = values
         numbers = defaultdict[object, int](count().__next__)
-        patterns = packed(list(map(numbers.__getitem__, zip(*repeating.values(), strict=True)))) or zeros
+        codes = list(map(numbers.__getitem__, zip(*repeating.values(), strict=True))) or zeros
+        patterns = packed(codes)
         for field, own in zip(repeating, zip(*numbers, strict=True), strict=True):
             by_field[field] = _Column(list(map({}.setdefault, own, own)), patterns)  # one object for equals
-        return cls(_Columns(type(rows[0]), {f: by_field[f] for f in fields}, patterns), range(len(rows)))
+        columns = _Columns(type(rows[0]), {f: by_field[f] for f in fields}, patterns)
+        firsts = list(accumulate(range(len(numbers) or 1), lambda start, each: codes.index(each, start)))
+        examples = _take(rows, firsts) if len(firsts) <= ROWS_AT_ONCE else cls(columns, packed(firsts))
+        return cls(columns._replace(examples=examples), range(len(rows)))
 
     def column(self, field: str) -> Sequence[Any]:
         return self._columns.by_field[field].at(self._places)
@@ -75,20 +81,22 @@ class Table(Sequence[Row]):
 
     def derive(self, function: Callable[[Row], Any]) -> Sequence[Any]:
         """`function` of each row, called once for each pattern. It may read no varying field."""
-        patterns = _take(self._columns.patterns, self._places)
-        return _take({each: function(self._example(each)) for each in sorted(set(patterns))}, patterns)
+        patterns, examples = _take(self._columns.patterns, self._places), self._columns.examples
+        used = sorted(set(patterns))
+        rows = examples.pick(used) if isinstance(examples, Table) else _take(examples, used)
+        return _take(dict(zip(used, map(function, rows), strict=True)), patterns)
+
+    def select(self, test: Callable[[Row], bool]) -> "Table[Row]":
+        examples = self._columns.examples
+        if len(examples) < len(self) and not any(map(test, examples)):
+            return self[:0]
+        return Table(self._columns, packed(list(compress(self._places, self.derive(test)))))
 
     def split(self, key: Callable[[Row], Key]) -> "dict[Key, Table[Row]]":
         """The rows that have each key. The key may read no varying field."""
         parts = defaultdict[Key, list[int]](list)
         deque(map(list.append, self.derive(lambda row: parts[key(row)]), self._places), maxlen=0)
         return {own: Table(self._columns, packed(places)) for own, places in parts.items()}
-
-    def _example(self, pattern: int) -> Row:
-        """A row of that pattern, whose varying fields mean nothing."""
-        make, by_field, patterns = self._columns
-        row: Row = make(*[values[pattern * (codes is patterns)] for values, codes, _ in by_field.values()])
-        return row
 
     def _row(self, place: int) -> Row:
         row: Row = self._columns.row(
@@ -129,17 +137,14 @@ def column(rows: Sequence[Row], field: str) -> Sequence[Any]:
 
 def select(rows: Sequence[Row], test: Callable[[Row], bool]) -> Sequence[Row]:
     """The rows that pass a test, which may read no varying field."""
-    if isinstance(rows, Table):
-        return rows.pick(list(compress(count(), rows.derive(test))))
-    return list(filter(test, rows))
+    return rows.select(test) if isinstance(rows, Table) else list(filter(test, rows))
 
 
 def packed(numbers: Sequence[Any], formats: str = "BHIQq") -> Sequence[Any]:
     """The numbers in the first of these `struct` formats that holds them all, or else as they are."""
-    code: Any
     for code in formats:
         try:
-            return memoryview(struct.Struct(f"{len(numbers)}{code}").pack(*numbers)).cast(code)
+            return array(code, struct.Struct(f"{len(numbers)}{code}").pack(*numbers))
         except struct.error:
             continue
     return numbers
@@ -149,8 +154,7 @@ def _take(values: Any, places: Sequence[int]) -> tuple[Any, ...]:
     if len(places) < 2:
         return tuple(map(values.__getitem__, places))
     if isinstance(places, range):
-        span = values[places.start : None if places.stop < 0 else places.stop : places.step]
-        return tuple(span.tolist() if isinstance(span, memoryview) else span)
+        return tuple(values[places.start : None if places.stop < 0 else places.stop : places.step])
     return itemgetter(*places)(values)  # type: ignore[no-any-return]
 
 
@@ -158,5 +162,5 @@ def _numbers(values: list[Any]) -> _Column:
     formats = "d" if isinstance(next(value for value in values if value is not None), float) else "IQq"
     if (numbers := packed(values, formats)) is not values:
         return _Column(numbers)
-    known = [0 if value is None else value for value in values]
-    return _Column(packed(known, formats), None, bytes(map(is_, values, repeat(None))))
+    known = packed([value or 0 for value in values], formats)
+    return _Column(known, None, bytes([value is None for value in values]))

@@ -1,13 +1,9 @@
 """Lines the ranks' histories up by group and sequence number, and finds where they differ."""
 
-from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import compress, count
-from operator import ne
 
 from wedgewatch.analyzers.job.groups import GroupView
-from wedgewatch.analyzers.job.history import derive, numbers, signature
+from wedgewatch.analyzers.job.history import numbers
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.report.phrases import at, library_call, short_site, who
 from wedgewatch.evidence.history import UNKNOWN_OP, Op, element_size
@@ -98,23 +94,8 @@ def split_at(view: GroupView, seq: int) -> Split | None:
     return Split(view, seq, ordered)
 
 
-def differing(view: GroupView, aspect: Callable[[Op], object]) -> set[int]:
-    """The sequence numbers at which the members' ops differ in this aspect."""
-    codes = defaultdict[object, int](count().__next__)
-    # Most members have the same history, and one stands for them all.
-    histories = {
-        (numbers(ops), derive(ops, lambda op: codes[aspect(op)])) for ops in map(view.ops, view.parts)
-    }
-    seen: dict[int, int] = {}
-    found: set[int] = set()
-    for seqs, own in histories if len(histories) > 1 else ():
-        if (usual := tuple(map(seen.setdefault, seqs, own))) != own:
-            found.update(compress(seqs, map(ne, usual, own)))
-    return found
-
-
 def first_split(view: GroupView, after: int = 0) -> Split | None:
-    suspects = sorted(seq for seq in differing(view, signature) if seq > after)
+    suspects = sorted(seq for seq in view.mismatched if seq > after)
     return next(filter(None, (split_at(view, seq) for seq in suspects)), None)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from wedgewatch.analyzers.compare import alignment
 from wedgewatch.analyzers.compare.alignment import Split
-from wedgewatch.analyzers.compare.shift import call_of, find_shift
+from wedgewatch.analyzers.compare.shift import find_shift
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.report.phrases import count, sentence, who
 
@@ -23,10 +23,8 @@ def compare(job: Job) -> Comparison:
     views = [view for view in job.groups if len(view.parts) > 1]
     splits = []
     for view in views:
-        # Most groups make the same calls throughout, which one pass shows.
-        unlike, older = alignment.differing(view, call_of), alignment.digest_split(view)
-        split = alignment.first_split(view) if unlike else None
-        shift = find_shift(view, min(unlike)) if unlike else None
+        split, older = alignment.first_split(view), alignment.digest_split(view)
+        shift = find_shift(view, min(view.unlike)) if view.unlike else None
         if shift:
             result.differences.append(sentence(shift.describe()))
         if older and not (split and split.seq <= older[0]):

@@ -5,10 +5,10 @@ The rank that arrives last spends the least time in an op, which needs no common
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from statistics import median, median_high
-from typing import NamedTuple
+from statistics import median
+from typing import Any, NamedTuple
 
 from wedgewatch.analyzers.compare import stages
 from wedgewatch.analyzers.compare.glimpses import Moment
@@ -17,6 +17,7 @@ from wedgewatch.analyzers.job.history import fields
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.report.phrases import count, duration, sentence, verb, who
+from wedgewatch.evidence.history import Op
 
 OPS_LOOKED_AT = 512
 FEWEST_LATE_OPS = 8
@@ -68,26 +69,26 @@ def arrivals(view: GroupView, within: float = math.inf) -> list[Arrival]:
         return []
     processes = sorted(view.parts, key=lambda process: process.remote)
     seqs = range(max(view.entered_by_all - OPS_LOOKED_AT, 0) + 1, view.entered_by_all + 1)
-    spent_in: dict[int, list[float]] = defaultdict(list)
-    ends: dict[int, float] = {}
-    for process in processes:
-        rows = fields(
-            view.ops(process), "seq", "posted", "waited", "ended", "state", "peer", since=seqs.start
-        )
-        for seq, posted, waited, ended, state, root in rows:
-            # In a rooted op ranks wait for the root by design, as an idle server does for a request.
-            if seq in seqs and ended and state == "done" and root is None:
-                spent_in[seq].append(ended - (waited or posted))
-                ends.setdefault(seq, ended)
-    whole = [
-        (ends[seq], seq, spent) for seq, spent in sorted(spent_in.items()) if len(spent) == len(processes)
-    ]
+    ends = dict(fields(view.ops(processes[0]), "seq", "ended", since=seqs.start))
+    times = (map(_time_in(view.ops(process), seqs.start).get, seqs) for process in processes)
+    by_op = zip(seqs, zip(*times, strict=True), strict=True)
+    whole: list[Any] = [(ends[seq], seq, spent) for seq, spent in by_op if None not in spent]
     found = [
         Arrival(end, max(end - before, 0.0), _delays(processes, spent), seq)
         for (before, _, _), (end, seq, spent) in pairwise(whole)
         if processes[0].age(before) <= within
     ]
     return _without_the_held_up(processes, found)
+
+
+def _time_in(ops: Mapping[int, Op], since: int) -> dict[int, float]:
+    """By sequence number. In a rooted op ranks wait by design, as an idle server does for a request."""
+    rows = fields(ops, "seq", "posted", "waited", "ended", "state", "peer", since=since)
+    return {
+        seq: ended - (waited or posted)
+        for seq, posted, waited, ended, state, root in rows
+        if ended and state == "done" and root is None
+    }
 
 
 def glimpsed(view: GroupView, moments: list[Moment], within: float) -> list[Arrival]:
@@ -104,10 +105,10 @@ def glimpsed(view: GroupView, moments: list[Moment], within: float) -> list[Arri
     return found
 
 
-def _delays(processes: list[ProcessView], spent: list[float]) -> dict[str, float]:
-    if max(spent) - min(spent) < NOTICEABLE:
+def _delays(processes: list[ProcessView], spent: Sequence[float]) -> dict[str, float]:
+    ordered = sorted(spent)
+    if (usual := ordered[len(spent) // 2]) - ordered[0] < NOTICEABLE:
         return {}
-    usual = median_high(spent)
     return {p.id: usual - own for p, own in zip(processes, spent, strict=True) if usual - own >= NOTICEABLE}
 
 

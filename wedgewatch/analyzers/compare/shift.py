@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from wedgewatch.analyzers.job.groups import GroupView
-from wedgewatch.analyzers.job.history import Signature, derive, signature
+from wedgewatch.analyzers.job.history import call_of, derive
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.report.phrases import at, count, verb, who
 from wedgewatch.evidence.history import Op
@@ -35,10 +35,6 @@ class Shift:
             f"{lead} ahead on {self.view.title}: from #{self.first.seq} on,"
             f" ops pair wrongly; there, {pairing}"
         )
-
-
-def call_of(op: Op) -> tuple[str, Signature]:
-    return op.site, signature(op)
 
 
 def find_shift(view: GroupView, since: int) -> Shift | None:

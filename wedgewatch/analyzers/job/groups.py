@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from wedgewatch.analyzers.job import backends
+from wedgewatch.analyzers.job import backends, history
 from wedgewatch.analyzers.job.backends import Backend
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.evidence.history import Group, Op
@@ -95,6 +95,16 @@ class GroupView:
         if process not in self._native_ops:
             self._native_ops[process] = self._in_native_numbering(process)
         return self._native_ops[process]
+
+    @cached_property
+    def unlike(self) -> set[int]:
+        """The sequence numbers at which its members' collectives differ, if only in their lines."""
+        return history.differing(map(self.ops, self.parts), history.call_of)
+
+    @cached_property
+    def mismatched(self) -> set[int]:
+        """Those at which they differ in what must be the same."""
+        return history.differing(map(self.ops, self.parts), history.signature) if self.unlike else set()
 
     def _in_native_numbering(self, process: ProcessView) -> dict[int, Op]:
         part = self.parts.get(process)

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, compress
-from operator import attrgetter
+from itertools import chain, compress, count, takewhile
+from operator import attrgetter, ne
 from typing import Any
 
 from wedgewatch.evidence.history import TAG_BUCKETS, Op, OpState, Recording
@@ -62,6 +62,15 @@ def derive(ops: Mapping[int, Op], function: Callable[[Op], Any]) -> tuple[Any, .
     return tuple(map(function, ops.values()))
 
 
+def unbroken(ops: Mapping[int, Op], seqs: range) -> Sequence[Op]:
+    """The ops with these numbers, from after the last one that the history lacks."""
+    if not (isinstance(ops, NumberedOps) and seqs and seqs[-1] in ops.seqs):
+        return [ops[seq] for seq in takewhile(ops.__contains__, reversed(seqs))][::-1]
+    known, last = ops.seqs, bisect_left(ops.seqs, seqs[-1])
+    first = bisect_left(range(last), known[last] - last, key=lambda at: known[at] - at)
+    return ops.history[max(first, last + 1 - len(seqs)) : last + 1]
+
+
 def in_state(ops: Mapping[int, Op], state: OpState) -> list[Op]:
     return [ops[seq] for seq in compress(ops, derive(ops, lambda op: op.state == state))]
 
@@ -69,6 +78,23 @@ def in_state(ops: Mapping[int, Op], state: OpState) -> list[Op]:
 def signature(op: Op) -> Signature:
     """What must be the same on every rank. The site needn't be: ranks may call from different lines."""
     return op.name, op.peer, None if op.uneven else op.numel if op.nbytes is None else op.nbytes, op.dtype
+
+
+def call_of(op: Op) -> tuple[str, Signature]:
+    return op.site, signature(op)
+
+
+def differing(members: Iterable[Mapping[int, Op]], aspect: Callable[[Op], object]) -> set[int]:
+    """The sequence numbers at which the members' ops differ in this aspect."""
+    codes = defaultdict[object, int](count().__next__)
+    # Most members have the same history, and one stands for them all.
+    histories = {(numbers(ops), derive(ops, lambda op: codes[aspect(op)])) for ops in members}
+    seen: dict[int, int] = {}
+    found: set[int] = set()
+    for seqs, own in histories if len(histories) > 1 else ():
+        if (usual := tuple(map(seen.setdefault, seqs, own))) != own:
+            found.update(compress(seqs, map(ne, usual, own)))
+    return found
 
 
 def by_channel(recording: Recording) -> dict[ChannelKey, Mapping[int, Op]]:

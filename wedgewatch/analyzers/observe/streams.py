@@ -1,26 +1,25 @@
 """Observes where each stream of ops on a GPU stands.
 
 On NCCL a call returns once its op is enqueued, so a history only says what a GPU was given. torch counts
-what it has completed, but not in graphs and not on every backend. Where there is no count, the job is played
-forward: an op is taken to have finished if it could, with all that its peers have enqueued.
-Device marks set limits to that: no op finishes until every stream that it needs has got to it.
+what it has completed, but not in graphs and not on every backend. Each stream starts out at the oldest op
+that is not known to have finished, and `play_forward` takes it on from there.
 """
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import takewhile
+from typing import NamedTuple
 
+from wedgewatch.analyzers.job import history
 from wedgewatch.analyzers.job.backends import ROOTED
 from wedgewatch.analyzers.job.groups import GroupView
-from wedgewatch.analyzers.job.history import Signature, signature
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import RECENT_OPS, ProcessView
 from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.analyzers.observe import marks
 from wedgewatch.analyzers.observe.observation import Actor, Basis, Observation, Queue
 from wedgewatch.evidence.history import OPPOSITE, UNKNOWN_OP, Op
+from wedgewatch.evidence.table import select
 
 # Ops of one stream. A launch queue has about 1,024 entries, and an op takes two or more.
 FURTHEST_BEHIND = 512
@@ -83,6 +82,10 @@ class Stream:
         return self.completed is not None and not (self.op.replayed or self.in_doubt) and old_enough
 
     @property
+    def is_uncounted(self) -> bool:
+        return self.completed is None and not self.completed_at_most
+
+    @property
     def in_doubt(self) -> bool:
         return self.next <= (self.completed_at_most or 0)
 
@@ -107,26 +110,19 @@ class Stream:
         yield from filter(None, map(self.ops.get, range(self.next + 1, self.enqueued + 1)))
 
 
-@dataclass
-class _Meeting:
-    """The ops with one number on all sides of a group or a channel."""
+class Marked(NamedTuple):
+    """What the marks show of the ops with one number on all sides of a group or a channel."""
 
-    streams: list[Stream]
-    missing: int  # how many of them have not started it
-    all_enqueued: bool
-    unfinished: bool  # by the count of some side
-    signatures: set[Signature] = field(default_factory=set)
-    # By the marks:
     some_ahead: bool = False
     some_there: bool = False  # a side has got to it, or is inside the replay that has it
-    unsure: list[ProcessView] = field(default_factory=list)  # those that may not have got to it
+    unsure: tuple[ProcessView, ...] = ()  # those that may not have got to it
 
 
 class Streams:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.of: dict[ProcessView, dict[Queue, Stream]] = {}
-        self._meetings: dict[tuple[object, int], _Meeting] = {}
+        self._marked: dict[tuple[object, int], Marked] = {}
         self._sides: dict[object, list[Stream]] = {}
         self._ahead: dict[tuple[object, int], list[Stream]] = {}
         self._enqueued_by_all: dict[object, int] = {}
@@ -136,7 +132,7 @@ class Streams:
             names = {op.group for op in recent if op.stream is not None or op.state == "enqueued"}
             on_gpu.update(filter(None, (job.view(process, name) for name in names)))
         self.views = on_gpu
-        self._has_marks = any(map(marks.has_marks, job.processes))
+        self.has_marks = any(map(marks.has_marks, job.processes))
         for process in job.processes if on_gpu else ():
             self.of[process] = {stream.queue: stream for stream in self._streams_of(process)}
         for process, streams in self.of.items():
@@ -153,7 +149,9 @@ class Streams:
                     stream.reach = marks.reach(stream.ops, stream.completed or 0)
                 stream.known_finished = self._known_to_have_finished(stream, synced, ran)
                 stream.next = stream.known_finished + 1
-        self._play_forward()
+
+    def __iter__(self) -> Iterator[Stream]:
+        return (stream for streams in self.of.values() for stream in streams.values())
 
     def busy(self, process: ProcessView) -> list[Stream]:
         """Its streams that have an unfinished op, the oldest first."""
@@ -215,12 +213,28 @@ class Streams:
             or (assumed and (_may_hold_up(each, op) or (stream.is_ahead and _may_keep_from(each, op))))
         ]
 
+    def marked(self, stream: Stream) -> Marked:
+        """Of the meeting that its oldest unfinished op is part of."""
+        if not self.has_marks:
+            return Marked()
+        key = self.meeting_of(stream)
+        if key not in self._marked:
+            sides, seq = self.sides(stream), stream.next
+            there = {side.process for side in sides if max(side.reach.reached, side.known_finished) >= seq}
+            needs_all = stream.may_finish_alone or not any(side.known_finished >= seq for side in sides)
+            self._marked[key] = Marked(
+                any(side.reach.ahead_from <= seq for side in sides),
+                any(max(side.reach.may_have_reached, side.completed or 0) >= seq for side in sides),
+                tuple(process for process in self.members(stream) if needs_all and process not in there),
+            )
+        return self._marked[key]
+
     def some_side_is_ahead(self, stream: Stream) -> bool:
-        return self._has_marks and self._meeting(stream).some_ahead
+        return self.marked(stream).some_ahead
 
     def is_awaited(self, stream: Stream) -> bool:
         """Its GPU has not got to an op that a peer's has."""
-        return stream.is_ahead and self._meeting(stream).some_there
+        return stream.is_ahead and self.marked(stream).some_there
 
     def is_doubted(self, process: ProcessView) -> bool:
         """Its GPU may be waiting for a peer in an op that is taken to have finished."""
@@ -308,6 +322,10 @@ class Streams:
                 done,
                 part.completed - (0 if stream.view.native else part.hidden or part.completed * part.hides),
             )
+        if latest > done and not (synced or ran):  # only an op's own state can tell, so pass over the rest
+            ops = history.unbroken(stream.ops, range(done + 1, latest + 1))
+            finished = select(ops, _has_finished)
+            latest = finished[-1].seq if finished else latest - len(ops)
         for seq in range(latest, done, -1):
             op = stream.ops.get(seq)
             if op is None and stream.completed is None and not stream.view.native:
@@ -317,67 +335,13 @@ class Streams:
                 and op.ended is not None
                 and (op.number < synced or op.ended <= ran.get(op.stream or 0, 0.0))
             )
-            if op and (op.state == "done" or op.mark == "passed" or waited_for):
+            if op and (_has_finished(op) or waited_for):
                 return seq
         return done
 
-    def _play_forward(self) -> None:
-        waiting = deque(self.of)
-        while waiting:
-            streams = self.of[waiting.popleft()].values()
-            while sum(self._advance(stream, waiting) for stream in streams):
-                pass
 
-    def _advance(self, stream: Stream, waiting: deque[ProcessView]) -> bool:
-        """Takes a stream past the ops that can have finished. Adds the processes that this may let go on."""
-        first = stream.next
-        while stream.busy and not stream.is_ahead:
-            if not stream.started and self.holders(stream, assumed=False):
-                break
-            meeting = self._meeting(stream)
-            if not stream.started:
-                stream.started, meeting.missing = True, meeting.missing - 1
-                if stream.op.name != UNKNOWN_OP and stream.op.kind == "collective":
-                    meeting.signatures.add(signature(stream.op))
-                if not meeting.missing:
-                    waiting.extend(side.process for side in meeting.streams)
-            # A send that torch may have counted as unfinished is, if no host has anything left to enqueue.
-            alone = stream.may_finish_alone and not (stream.in_doubt and self._all_is_enqueued)
-            alone &= not meeting.some_ahead  # it may as well be what holds its own stream up
-            met = meeting.all_enqueued and (
-                alone or not (meeting.missing or (stream.in_doubt and meeting.unfinished))
-            )
-            if stream.counted or not met or len(meeting.signatures) > 1 or stream.op.state == "failed":
-                break
-            stream.doubted |= meeting.unsure not in ([], [stream.process])
-            stream.next, stream.started = stream.next + 1, False
-        return stream.next > first
-
-    def _meeting(self, stream: Stream) -> _Meeting:
-        key = self.meeting_of(stream)
-        if key not in self._meetings:
-            sides, seq = self.sides(stream), stream.next
-            missing = sum(side.next <= seq for side in sides)
-            unfinished = any(side.next == seq and side.busy and side.counted for side in sides)
-            self._meetings[key] = _Meeting(sides, missing, seq <= self.enqueued_by_all(stream), unfinished)
-            if self._has_marks:
-                self._add_marks(self._meetings[key], stream)
-        return self._meetings[key]
-
-    def _add_marks(self, meeting: _Meeting, stream: Stream) -> None:
-        sides, seq = meeting.streams, stream.next
-        meeting.some_ahead = any(side.reach.ahead_from <= seq for side in sides)
-        meeting.some_there = any(
-            max(side.reach.may_have_reached, side.completed or 0) >= seq for side in sides
-        )
-        if stream.may_finish_alone or not any(side.known_finished >= seq for side in sides):
-            there = {side.process for side in sides if max(side.reach.reached, side.known_finished) >= seq}
-            meeting.unsure = [process for process in self.members(stream) if process not in there]
-
-    @cached_property
-    def _all_is_enqueued(self) -> bool:
-        streams = (stream for streams in self.of.values() for stream in streams.values())
-        return all(stream.enqueued <= self.enqueued_by_all(stream) for stream in streams)
+def _has_finished(op: Op) -> bool:
+    return op.state == "done" or op.mark == "passed"
 
 
 def _position(op: Op) -> tuple[int, float, int]:
@@ -442,8 +406,10 @@ def _may_keep_from(other: Stream, op: Op) -> bool:
 
 def last_sync(process: ProcessView) -> int:
     """The number of the last stamp that shows its GPU to have finished all the ops that were waited for."""
-    for op in reversed(process.recording.ops[-FURTHEST_BEHIND:] if process.shows.every_wait else ()):
-        whole_stream = op.kind == "sync" and (op.name in DEVICE_SYNCS or op.name.startswith("Tensor."))
-        if op.state == "done" and (whole_stream or (op.name == "barrier" and op.stream is not None)):
-            return op.number
-    return 0
+    syncs = select(process.recording.ops[-FURTHEST_BEHIND:] if process.shows.every_wait else (), _is_sync)
+    return syncs[-1].number if syncs else 0
+
+
+def _is_sync(op: Op) -> bool:
+    whole_stream = op.kind == "sync" and (op.name in DEVICE_SYNCS or op.name.startswith("Tensor."))
+    return op.state == "done" and (whole_stream or (op.name == "barrier" and op.stream is not None))

@@ -27,6 +27,7 @@ from wedgewatch.evidence.history import BACKWARD, COMMUNICATION, Op
 LONGEST_PERIOD = 256
 FEWEST_REPEATS = 3
 MOST_OPS_SHOWN = 6
+SAMPLED_EVERY = 17  # ops; a prime, so that a loop shows more than one of its own
 
 
 def is_turning(actor: Actor, window: float) -> bool:
@@ -34,20 +35,26 @@ def is_turning(actor: Actor, window: float) -> bool:
     process = actor.process
     if not process.shows.timeline:
         return False
-    recent = process.unbroken_ops
-    ends = []
-    for op in reversed(recent):
+    # A sample mostly shows it, and a fast loop has thousands of ops in the window.
+    if any(_finished_all_through(actor, window, every) for every in (SAMPLED_EVERY, 1)):
+        return True
+    return actor.thread == process.working_thread and _issues_hidden_ops(process)
+
+
+def _finished_all_through(actor: Actor, window: float, every: int) -> bool:
+    recent, ends = actor.process.unbroken_ops, []
+    for op in recent[::-every]:
         if op.thread == actor.thread and _is_past(op):
-            ends.append(process.age(op.ended or op.posted))
+            ends.append(actor.process.age(op.ended or op.posted))
             if ends[-1] >= window:
                 break
     else:
+        if every > 1:
+            return False
         if recent and recent[0].number <= 1:
             ends.append(window)  # the history is whole, so nothing finished before it
     gaps = [later - earlier for earlier, later in pairwise([0.0, *(min(age, window) for age in ends)])]
-    if ends and ends[0] < window / 3 and max(gaps) < window / 2:
-        return True
-    return actor.thread == process.working_thread and _issues_hidden_ops(process)
+    return bool(ends) and ends[0] < window / 3 and max(gaps) < window / 2
 
 
 def _is_past(op: Op) -> bool:

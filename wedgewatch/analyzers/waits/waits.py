@@ -10,6 +10,7 @@ from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import RECENT_OPS, ProcessView
 from wedgewatch.analyzers.observe.merge import Observations, observe
 from wedgewatch.analyzers.observe.observation import Actor, Basis, Observation
+from wedgewatch.analyzers.observe.play_forward import play_forward
 from wedgewatch.analyzers.observe.streams import Stream, Streams
 from wedgewatch.analyzers.waits.blocked import Blocked, Certainty
 from wedgewatch.analyzers.waits.gpu_peers import GpuPeers
@@ -26,7 +27,7 @@ class Waits:
     def __init__(self, job: Job, stuck: bool = False, seen: Observations | None = None) -> None:
         self.job = job
         self.seen = observe(job) if seen is None else seen
-        self.streams = Streams(job)
+        self.streams = play_forward(Streams(job))
         idle = {process for process in self.streams.of if self.gpu(process).state == "idle"}
         self.host_peers, self.gpu_peers = HostPeers(job), GpuPeers(self.streams, idle)
         self.working = set(job.working)
