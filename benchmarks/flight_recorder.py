@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 RANKS, ENTRIES, GROUP_SIZE, CULPRIT = 128, 2000, 8, 77
-MOST_TIME_RATIO, MOST_MEMORY_RATIO = 0.25, 0.25
+MOST_TIME_RATIO, MOST_MEMORY_RATIO = 0.25, 0.2
 MOST_GROWTH = 12.0  # at ten times the input; the rest is for a noisy machine
 ROOT = Path(__file__).parents[1]
 FRAMES = [

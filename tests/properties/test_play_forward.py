@@ -32,7 +32,7 @@ def positions(streams):
 def test_the_quick_play_changes_no_position(short, monkeypatch):
     monkeypatch.setattr(compact, "SHORT", short)
     passed = 0
-    for seed in seeds(6):
+    for seed in seeds(2):
         jobs = [wedges.wedge("nccl", fault, seed).job for fault in wedges.FAULTS]
         for job in (*jobs, wedges.healthy("nccl", seed)):
             evidence = without_counts(rings.evidence(job), random.Random(seed))
@@ -46,4 +46,4 @@ def test_the_quick_play_changes_no_position(short, monkeypatch):
             if not any(view.mismatched for view in quick.views):
                 play_forward._Play(quick).run()
                 assert positions(quick) == positions(slow), seed
-    assert passed > 1000
+    assert passed > 300

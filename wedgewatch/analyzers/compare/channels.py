@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from operator import attrgetter
 
-from wedgewatch.analyzers.job.history import derive
+from wedgewatch.analyzers.job import history
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Queue
 from wedgewatch.analyzers.observe.streams import Streams
@@ -42,7 +42,7 @@ def count_lines(streams: Streams, waits: list[Blocked]) -> list[str]:
             stuck = latest is not None and process.age(latest.posted) > 1
             if not peer.unseen and ((process, group, kind, rank, tag) in awaited or stuck):
                 view = job.view(process, group)
-                tags = sorted(set(derive(ops, attrgetter("tag"))) or {channel.tag})
+                tags = sorted(set(history.derive(ops, attrgetter("tag"))) or {channel.tag})
                 where = (view.title if view else group) + (
                     f", tag {tags[0]}" if len(tags) == 1 and tags[0] else ""
                 )
@@ -58,7 +58,7 @@ def count_lines(streams: Streams, waits: list[Blocked]) -> list[str]:
 
 def _taken(streams: Streams, process: ProcessView, channel: Channel) -> int:
     stream = streams.of.get(process, {}).get(Queue(channel.group, channel.kind, channel.peer))
-    if stream and any(op.replayed for op in stream.ops.values()):  # torch's count leaves these out
+    if stream and history.select(stream.ops, attrgetter("replayed")):  # torch's count leaves these out
         return stream.next - 1
     return channel.finished if channel.completed is None else channel.completed
 

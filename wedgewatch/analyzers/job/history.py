@@ -7,7 +7,7 @@ from itertools import chain, compress, count, takewhile
 from operator import attrgetter, ne
 from typing import Any
 
-from wedgewatch.evidence.history import TAG_BUCKETS, Op, OpState, Recording
+from wedgewatch.evidence.history import TAG_BUCKETS, Op, Recording
 from wedgewatch.evidence.table import Table, packed
 
 ChannelKey = tuple[str, str, int | None, int]  # group, kind, peer and tag
@@ -71,8 +71,11 @@ def unbroken(ops: Mapping[int, Op], seqs: range) -> Sequence[Op]:
     return ops.history[max(first, last + 1 - len(seqs)) : last + 1]
 
 
-def in_state(ops: Mapping[int, Op], state: OpState) -> list[Op]:
-    return [ops[seq] for seq in compress(ops, derive(ops, lambda op: op.state == state))]
+def select(ops: Mapping[int, Op], test: Callable[[Op], bool]) -> Sequence[Op]:
+    """The ops that pass a test, which may read none of the fields in `Op.VARYING`."""
+    if isinstance(ops, NumberedOps) and not ops.lost:
+        return ops.history.select(test)
+    return list(filter(test, ops.values()))
 
 
 def signature(op: Op) -> Signature:

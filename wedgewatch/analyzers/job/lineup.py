@@ -5,7 +5,7 @@ saved. This fills each gap from the peers' records. It changes copies, and never
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from wedgewatch.analyzers.job.backends import ROOTED
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.evidence.history import OPPOSITE, UNKNOWN_OP, Channel, Group, Op, Saved
 from wedgewatch.evidence.ranks import name_ranks
+from wedgewatch.evidence.table import select
 
 FURTHEST_APART = 2048  # ops; a count that is further from its peers' is not one of collectives
 FRESH_FOR = 0.5  # seconds from a job's last op; files written sooner show no stall
@@ -48,7 +49,6 @@ def line_up(everyone: list[ProcessView]) -> Lineup:
             own,
             groups=list(map(replace, own.groups)),
             channels=list(map(replace, own.channels)),
-            ops=list(own.ops),
         )
         for group in process.recording.groups:
             groups[group.name][process] = group
@@ -63,8 +63,8 @@ def line_up(everyone: list[ProcessView]) -> Lineup:
     return lineup
 
 
-def _unfinished(process: ProcessView) -> list[Op]:
-    return [op for op in process.recording.ops if op.state != "done"]
+def _unfinished(process: ProcessView) -> Sequence[Op]:
+    return select(process.recording.ops, lambda op: op.state != "done")
 
 
 def _saved(process: ProcessView) -> Saved:
@@ -236,8 +236,8 @@ def _ended_without_a_peer(
             if op := next((op for op in ended if op.name not in (*ROOTED, "coalesced")), None):
                 yield process, op, absent
     for rank, process in by_rank.items():
-        for op in process.recording.ops:
-            if op.overdue and op.peer in by_rank:
+        for op in select(process.recording.ops, lambda op: op.overdue):
+            if op.peer in by_rank:
                 theirs = by_rank[op.peer].recording.channels
                 if all(
                     c.entered < op.seq
@@ -258,7 +258,7 @@ def _reopen(process: ProcessView, op: Op, part: Group) -> None:
     """Takes back the ending of an op that ended in a timeout."""
     on_device = backends.named(part.backend).only_enqueues
     reopened = replace(op, state="enqueued" if on_device else "open")
-    process.recording.ops = [reopened if each is op else each for each in process.recording.ops]
+    process.recording.ops = [reopened if each == op else each for each in process.recording.ops]
     channels = [
         c for c in process.recording.channels if (c.group, c.kind, c.peer) == (op.group, op.kind, op.peer)
     ]

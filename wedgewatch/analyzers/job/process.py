@@ -172,7 +172,7 @@ class ProcessView:
     @cached_property
     def unbroken_ops(self) -> Sequence[Op]:
         """The latest ops, without the busy history that was kept from before a stretch that is lost."""
-        numbers = list(column(self.recording.ops, "number"))
+        numbers = column(self.recording.ops, "number")
         holes = (i for i in range(len(numbers) - 1, 0, -1) if numbers[i] - numbers[i - 1] > _TORN_IN_A_ROW)
         return self.recording.ops[next(holes, 0) :]
 

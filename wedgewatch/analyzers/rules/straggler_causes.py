@@ -17,6 +17,7 @@ from wedgewatch.evidence import causes
 from wedgewatch.evidence.causes import Cause
 from wedgewatch.evidence.process import Process
 from wedgewatch.evidence.stacks import SampledStack
+from wedgewatch.evidence.table import column
 
 ONE_CALL_SHARE = 0.8  # of a profile's samples
 THROTTLED_SHARE = 0.8  # of the time ready to run and given no CPU
@@ -266,7 +267,7 @@ def where(actor: Actor) -> str:
         return stamp.site
     if site := site_of(process.stack(actor.thread) or process.series.stack):
         return site
-    return next((op.site for op in reversed(process.recording.ops) if op.site), "")
+    return next(filter(None, reversed(column(process.recording.ops, "site"))), "")
 
 
 def _gil_holder_site(process: ProcessView) -> str:

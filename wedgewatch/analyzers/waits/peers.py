@@ -104,8 +104,8 @@ class HostPeers:
         """The tags of the unfinished ops on one channel."""
         key = (process, op.group, kind, peer, op.tag % TAG_BUCKETS)
         if key not in self._open:
-            ops = process.ops_on(op.group, kind, peer, op.tag)
-            self._open[key] = Counter(other.tag for other in history.in_state(ops, "open"))
+            ops = history.select(process.ops_on(op.group, kind, peer, op.tag), lambda op: op.state == "open")
+            self._open[key] = Counter(other.tag for other in ops)
         return self._open[key]
 
     def _any_source(self, process: ProcessView, op: Op, view: GroupView) -> Peers:

@@ -7,6 +7,7 @@ from wedgewatch.collectors.sources.base import Found
 from wedgewatch.collectors.sources.flight import ranks, unpickle
 from wedgewatch.collectors.sources.flight.dump import Counts, Dump, GroupInfo, Row
 from wedgewatch.collectors.sources.prefixes import Speaker
+from wedgewatch.collectors.specimens.compact import compact
 from wedgewatch.evidence.history import Channel, Group, Op, Recording, Saved
 
 GLOO_SUFFIX = "#gloo"  # one group can have a backend of each kind, and each counts its own ops
@@ -26,7 +27,9 @@ def add_recordings(files: list[Found]) -> None:
     both_backends = len({dump.on_device for dump in dumps}) > 1
     local_ids = _local_ids(dumps)
     for rank, own in by_rank.items():
-        holders[own[0].file].process(Speaker(rank=rank)).recording = _recording(own, both_backends, local_ids)
+        process = holders[own[0].file].process(Speaker(rank=rank))
+        process.recording = _recording(own, both_backends, local_ids)
+        compact(process)
     first, stated_size = next(iter(holders.values())), max(dump.world_size for dump in dumps)
     first.world_size = max(first.world_size, stated_size, max(by_rank) + 1)
     if not all(dump.on_device for dump in dumps):
