@@ -27,7 +27,7 @@ def capture(
     stack_locals: StackLocals = None,
 ) -> None:
     """Take a specimen of a live job now."""
-    settings = settings_from(run_dir=run_dir, specimen_dir=specimen_dir, stack_locals=stack_locals or None)
+    settings = settings_from(locals())
     try:
         for verdict in on_demand.capture_now(settings.run_dir, settings.specimen_dir, pid or [], settings):
             report.show(verdict, as_json=as_json, verbose=verbose)

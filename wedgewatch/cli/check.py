@@ -4,7 +4,6 @@ import os
 import sys
 import time
 import urllib.parse
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -12,7 +11,7 @@ import typer
 from wedgewatch.cli import check_output, options
 from wedgewatch.evidence.text import printable
 from wedgewatch.recorder import layout
-from wedgewatch.recorder.settings import ACTIONS, Settings, report_misspelt_variables, variable
+from wedgewatch.recorder.settings import ACTIONS, Settings, is_web_address
 from wedgewatch.watchdog.monitor.results import Outcome, Request
 
 if TYPE_CHECKING:
@@ -101,40 +100,20 @@ def check(
     from wedgewatch.watchdog.monitor import round  # Linux only, unlike `triage`
 
     began = _process_start()
-    report_misspelt_variables()
-    try:
-        settings = Settings.resolve(
-            action=action,
-            stall_after=stall_after,
-            stop_after=stop_after,
-            stop_scope=stop_scope,
-            kill_after=kill_after,
-            dry_run=dry_run or None,
-            notify_command=notify_command,
-            webhook=webhook,
-            metrics_file=metrics_file,
-            keep_specimens=keep_specimens,
-            keep_megabytes=keep_megabytes,
-            stack_locals=stack_locals or None,
-            run_dir=run_dir,
-            specimen_dir=specimen_dir,
-        )
-    except ValueError as error:
-        name, _, rest = str(error).partition(" ")
-        _refuse(f"--{name.replace('_', '-')} {rest}", probe)
+    settings = options.settings_from(locals(), lambda message: _refuse(message, probe))
     if deadline is None:
         deadline = DEADLINE + (settings.kill_after if settings.action == "stop" else 0)
     elif not 1 <= deadline <= LONGEST_DEADLINE:
         _refuse(f"--deadline must be from 1 to {LONGEST_DEADLINE:g} seconds, not {deadline:g}", probe)
     for url in metrics_url or ():
-        if not _is_plain_url(url):
+        if not is_web_address(url) or urllib.parse.urlsplit(url).username:
             _refuse("--metrics-url must look like http://127.0.0.1:8000/metrics, with no password", probe)
     request = Request(
         settings,
         deadline=max(began + deadline - TO_FINISH, time.monotonic() + TO_FINISH),
-        whole_host=not (_is_chosen("run_dir", run_dir) or pid),
-        run_dir_chosen=_is_chosen("run_dir", run_dir),
-        specimen_dir_chosen=_is_chosen("specimen_dir", specimen_dir),
+        whole_host=not (options.is_chosen("run_dir", run_dir) or pid),
+        run_dir_chosen=options.is_chosen("run_dir", run_dir),
+        specimen_dir_chosen=options.is_chosen("specimen_dir", specimen_dir),
         stop_after=stop_after,
         probe=probe,
         pids=tuple(pid or ()),
@@ -161,23 +140,6 @@ def _process_start() -> float:
     ticks = int(layout.stat_fields(os.getpid())[layout.STAT_START_TICKS])
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     return time.monotonic() - min(age, LONGEST_START)
-
-
-def _is_chosen(setting: str, flag: Path | None) -> bool:
-    return flag is not None or bool(os.environ.get(variable(setting)))
-
-
-def _is_plain_url(url: str) -> bool:
-    try:
-        parts = urllib.parse.urlsplit(url)
-        return (
-            parts.scheme in ("http", "https")
-            and bool(parts.hostname)
-            and parts.port != 0
-            and not parts.username
-        )
-    except ValueError:
-        return False
 
 
 def _show(result: "Round", request: Request, code: int, seconds: float, as_json: bool, verbose: bool) -> None:

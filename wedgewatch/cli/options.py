@@ -3,14 +3,16 @@
 import os
 import stat
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
+import msgspec
 import typer
 from typer.core import TyperCommand
 
 from wedgewatch.evidence.text import printable
-from wedgewatch.recorder.settings import Settings, describe, report_misspelt_variables
+from wedgewatch.recorder.settings import Settings, describe, report_misspelt_variables, variable
 
 ERROR = 2
 
@@ -72,11 +74,21 @@ def fail(message: object, code: int = ERROR) -> NoReturn:
     raise typer.Exit(code)
 
 
-def settings_from(code: int = ERROR, **flags: Any) -> Settings:
-    """A flag that is None was not given. A bad one ends the command with `code`."""
+def print_json(content: object) -> None:
+    typer.echo(msgspec.json.format(msgspec.json.encode(content), indent=2))
+
+
+def settings_from(arguments: Mapping[str, Any], refuse: Callable[[str], NoReturn] = fail) -> Settings:
+    """Takes the settings among a command's arguments. A switch that is off was not given."""
     report_misspelt_variables()
+    names = Settings.__dataclass_fields__.keys() & arguments.keys()
     try:
-        return Settings.resolve(**flags)
+        return Settings.resolve(**{name: arguments[name] for name in names if arguments[name] is not False})
     except ValueError as error:
         name, _, rest = str(error).partition(" ")
-        fail(f"--{name.replace('_', '-')} {rest}", code)
+        refuse(f"--{name.replace('_', '-')} {rest}")
+
+
+def is_chosen(setting: str, flag: object) -> bool:
+    """Whether a flag or a variable gives it."""
+    return flag is not None or bool(os.environ.get(variable(setting)))

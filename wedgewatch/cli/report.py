@@ -2,27 +2,25 @@
 
 from collections.abc import Iterator
 
-import msgspec
-import typer
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from wedgewatch.cli.options import print_json
 from wedgewatch.evidence.ranks import fold_ranks, name_ranks
 from wedgewatch.evidence.text import printable
-from wedgewatch.evidence.verdict import Difference, ProcessVerdict, Verdict
+from wedgewatch.evidence.verdict import ROLES, Difference, ProcessVerdict, Verdict
 from wedgewatch.watchdog.wording import warning_note
 
 _COLOURS = {"healthy": "green", "idle": "green", "inconclusive": "yellow"}
-_ROLES = {"culprit": "bold red", "waiter": "yellow", "bystander": "dim"}
+_STYLES = {"culprit": "bold red", "waiter": "yellow", "bystander": "dim"}
 _MOST_ROWS = 6
 _MOST_LINES = {"Warning": 3, "Evidence": 4, "Ruled out": 2, "Missing": 2, "Next": 2}
 
 
 def show(verdict: Verdict, *, as_json: bool = False, verbose: bool = False) -> None:
     if as_json:
-        typer.echo(msgspec.json.format(msgspec.json.encode(verdict), indent=2))
-        return
+        return print_json(verdict)
     console = Console(highlight=False)
     for part in render(verdict, verbose):
         console.print(part)
@@ -68,7 +66,7 @@ def fold_processes(processes: list[ProcessVerdict]) -> list[list[ProcessVerdict]
         rows.setdefault(
             (line.role, line.state, line.doing, line.place, line.rank is None and line.name), []
         ).append(line)
-    return sorted(rows.values(), key=lambda row: list(_ROLES).index(row[0].role))
+    return sorted(rows.values(), key=lambda row: ROLES.index(row[0].role))
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -95,7 +93,7 @@ def _process_table(verdict: Verdict, rows: list[list[ProcessVerdict]]) -> Table:
         state = first.doing if first.state in ("waiting", "failed") and first.doing else first.state
         table.add_row(
             _text(_who(row)),
-            _text(first.role, _ROLES[first.role]),
+            _text(first.role, _STYLES[first.role]),
             _text(state),
             _text(first.place),
             _text(

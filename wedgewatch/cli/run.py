@@ -40,34 +40,14 @@ def run(
     """
     from wedgewatch.watchdog import run as launcher  # Linux only, unlike `triage`
 
-    settings = settings_from(
-        stall_after=stall_after,
-        action=action,
-        always_busy=always_busy or None,
-        max_busy=max_busy,
-        job=job,
-        store=store,
-        device_marks=device_marks,
-        run_dir=run_dir,
-        specimen_dir=specimen_dir,
-        stop_after=stop_after,
-        stop_scope=stop_scope,
-        kill_after=kill_after,
-        dry_run=dry_run or None,
-        notify_command=notify_command,
-        webhook=webhook,
-        metrics_file=metrics_file,
-        listen=listen,
-        keep_specimens=keep_specimens,
-        keep_megabytes=keep_megabytes,
-        stack_locals=stack_locals or None,
-        gpu_core_dump=gpu_core_dump or None,
-    )
-    if (
-        dry_run or kill_after or stop_scope or (stop_after and not settings.listen)
-    ) and settings.action != "stop":
-        flag = "--dry-run" if dry_run else "--kill-after" if kill_after else "--stop-after"
-        flag = "--stop-scope" if stop_scope else flag
+    settings = settings_from(locals())
+    for_a_stop = {
+        "--stop-scope": stop_scope,
+        "--dry-run": dry_run,
+        "--kill-after": kill_after,
+        "--stop-after": stop_after and not settings.listen,  # /live follows it too
+    }
+    if settings.action != "stop" and (flag := next(filter(for_a_stop.get, for_a_stop), None)):
         logging.getLogger("wedgewatch").warning("wedgewatch: %s does nothing without --action stop", flag)
     try:
         code = launcher.run(command, settings)

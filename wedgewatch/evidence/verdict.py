@@ -12,6 +12,7 @@ Confidence = Literal["proven", "likely", "weak"]
 Severity = Literal["ok", "warning", "critical"]
 Role = Literal["culprit", "waiter", "bystander"]
 
+ROLES: tuple[Role, ...] = ("culprit", "waiter", "bystander")  # in the order of the reports
 WEDGES = ("deadlock", "livelock", "straggler", "dead_rank")
 
 

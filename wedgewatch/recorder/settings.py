@@ -56,18 +56,6 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def _action(value: Any) -> str:
-    return ACTIONS[ACTIONS.index(value)]
-
-
-def _device_marks(value: Any) -> str:
-    return DEVICE_MARKS[DEVICE_MARKS.index(value)]
-
-
-def _stop_scope(value: Any) -> str:
-    return STOP_SCOPES[STOP_SCOPES.index(value)]
-
-
 def _switch(value: Any) -> bool:
     return bool(("0", "1", "false", "true", "no", "yes", "off", "on").index(str(value).lower()) % 2)
 
@@ -152,6 +140,10 @@ def _takes(parse: Callable[[Any], Any], expected: str, **more: Any) -> dict[str,
     return {"parse": parse, "expected": expected, **more}
 
 
+def _one_of(words: tuple[str, ...], **more: Any) -> dict[str, Any]:
+    return _takes(lambda value: words[words.index(value)], f"{', '.join(words[:-1])} or {words[-1]}", **more)
+
+
 def _setting(default: Any, takes: dict[str, Any], meaning: str, shown: str = "") -> Any:
     """`--help` and docs/watching.md quote `meaning`. `shown` describes a default that is worked out."""
     start: dict[str, Any] = {"default_factory" if callable(default) else "default": default}
@@ -175,15 +167,13 @@ class Settings:
         False, _SWITCH, "For training: work is always pending, and any op is progress."
     )
     max_busy: float = _setting(1800.0, _SECONDS, "Seconds for which signs of work excuse a lack of progress.")
-    action: str = _setting(
-        "capture", _takes(_action, "log, capture or stop"), "What an alarm does: log, capture or stop."
-    )
+    action: str = _setting("capture", _one_of(ACTIONS), "What an alarm does: log, capture or stop.")
     stop_after: float = _setting(
         120.0, _SECONDS, "Seconds of unbroken alarm before an unproven wedge is stopped."
     )
     stop_scope: str = _setting(
         "job",
-        _takes(_stop_scope, "job or ranks"),
+        _one_of(STOP_SCOPES),
         "Stop the whole job, or only the ranks, for their launcher to restart.",
     )
     kill_after: float = _setting(10.0, _SECONDS, "Seconds between SIGTERM and SIGKILL.")
@@ -230,7 +220,7 @@ class Settings:
     device_marks: str = _setting(
         "eager",
         # Whoever gives another word, such as 0 or "none", most likely wants them off.
-        _takes(_device_marks, "off, eager or graphs", if_bad="off"),
+        _one_of(DEVICE_MARKS, if_bad="off"),
         "Where GPUs report their position: off, eager (outside CUDA graphs) or graphs (inside too).",
     )
     gpu_core_dump: bool = _setting(False, _SWITCH, "Take a core dump of a stuck GPU, before any stop.")

@@ -87,9 +87,7 @@ class Groups:
         self._worlds, self._world_was_made = 1, False
         self._retired: deque[KnownGroup] = deque()
         self.live: dict[int, KnownGroup] = {}  # by id(group)
-        self.batches: weakref.WeakKeyDictionary[Any, list[Any]] = (
-            weakref.WeakKeyDictionary()
-        )  # tickets, by work
+        self.batches = weakref.WeakKeyDictionary[Any, list[Any]]()  # tickets, by work
 
     def announce(self, name: str, ranks: Iterable[int], label: str = "") -> KnownGroup:
         """Lists a group before it exists, so that readers see who has arrived to create it."""

@@ -42,9 +42,7 @@ _DEVICE_PART = "reading NCCL's status"
 FROZEN_AFTER = 1.25  # seconds between two heartbeats
 FRAMES_KEPT = 20  # at each end of a stack
 THREADS_KEPT = 8
-CALLS_NAMED = (
-    6  # innermost frames; a function mode or a tensor's repr puts a few of torch's above the program's
-)
+CALLS_NAMED = 6  # innermost frames; a function mode or a tensor's repr adds a few of torch's
 # These wait for the GPU, if they are called on one of its tensors.
 _SYNCS = {"synchronize", "item", "cpu", "tolist", "to", "cuda", "copy_", "float", "int", "bool", TRUTH_TEST}
 # Programs catch these in their normal course, and may block inside the handler.

@@ -24,6 +24,7 @@ from wedgewatch.analyzers.rules import other_hosts, slow, stragglers
 from wedgewatch.analyzers.rules.straggler_causes import is_computing
 from wedgewatch.analyzers.stacks import children, frames
 from wedgewatch.analyzers.waits.waits import Waits
+from wedgewatch.collectors.jobs.host_news import is_gone as is_gone
 from wedgewatch.collectors.privacy.redact import without_messages
 from wedgewatch.evidence import causes
 from wedgewatch.evidence.gpu import Gpu
@@ -333,10 +334,6 @@ def still_lines(evidence: Evidence) -> dict[int | None, str]:
     if not all(1 < len(series.stacks) == series.steady_for for _, series in ranks):
         return {}
     return {pid: series.frame.site if series.frame else "" for pid, series in ranks}
-
-
-def is_gone(process: Process) -> bool:
-    return process.status is not None and process.status.state == "gone"
 
 
 def is_needed(process: Process) -> bool:

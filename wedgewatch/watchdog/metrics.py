@@ -151,11 +151,8 @@ def _series(job: JobSample) -> Iterator[tuple[str, tuple[str, ...], float]]:
     yield "severity", (), _SEVERITIES.index(verdict.severity)
     yield "verdict", (verdict.verdict, verdict.cause, verdict.confidence), 1
     for line in job.culprits:
-        yield (
-            "culprit",
-            ("" if line.rank is None else str(line.rank), line.name or line.id, line.site or ""),
-            1,
-        )
+        rank = "" if line.rank is None else str(line.rank)
+        yield "culprit", (rank, line.name or line.id, line.site or ""), 1
     for line, share in job.slow[:MOST_CULPRITS]:
         yield "slow_rank_share", (str(line.rank), line.name or line.id), share
     yield "stalled_seconds", (), round(verdict.stalled_for or 0.0, 3)

@@ -3,16 +3,17 @@
 import time
 
 from wedgewatch.analyzers.job.clock import SAMPLED_FROM
+from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.collectors.jobs import backlog, run_folder
 from wedgewatch.collectors.jobs.run_folder import LiveJob
 from wedgewatch.collectors.rings import ring_records
 from wedgewatch.collectors.rings.ring import RingFile
 from wedgewatch.collectors.rings.ring_records import NS
 from wedgewatch.recorder import layout
+from wedgewatch.watchdog import policy
 from wedgewatch.watchdog.judge import Clock
 
 # All in seconds.
-FROZEN_AFTER = 1.0  # a wait this old can be part of a proof
 LONGEST_REST = 10.0
 IDLE_REST = 60.0  # while no work is pending, no clock can run out
 IDLE_AFTER = 5.0
@@ -54,7 +55,7 @@ class Pacer:
             self._signs, self._changed_at = signs, now
             return True
         # No clock can run out sooner than this, whatever has happened since the last look.
-        stall_after = min(ring.status.thresholds.stall_after for ring in job.rings)
+        stall_after = policy.shortest_stall(job)
         rest = _next_mark(self._longest_stall, stall_after) - self._longest_stall
         rest = IDLE_REST if self.is_idle and self._looked_at > self._worked_at else min(rest, LONGEST_REST)
         if self._in_phase:
@@ -69,7 +70,7 @@ class Pacer:
 
     def tick(self, job: LiveJob) -> float:
         """The seconds until `is_due` should be asked again."""
-        stall_after = min(ring.status.thresholds.stall_after for ring in job.rings)
+        stall_after = policy.shortest_stall(job)
         return min(max(stall_after / 6, layout.TICK), LONGEST_TICK) if self.is_idle else layout.TICK
 
     def _new_agreements(self, job: LiveJob) -> int:

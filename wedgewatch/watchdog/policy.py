@@ -27,6 +27,11 @@ def settings_of(job: LiveJob) -> Settings:
     )
 
 
+def shortest_stall(job: LiveJob) -> float:
+    """The least `stall_after` of any of its processes. No clock of the job runs out sooner."""
+    return min(ring.status.thresholds.stall_after for ring in job.rings)
+
+
 def is_restarted_by_launcher(job: LiveJob) -> bool:
     """Whether `stop` ends only its ranks, for their launcher to start new ones."""
     settings = settings_of(job)

@@ -209,7 +209,6 @@ def _attend(child: int, launcher: Launcher, inbox: signals.Inbox) -> int:
                 launcher.mark_closing(HANGUP_TAKES if number == signal.SIGHUP else SHUTDOWN_TAKES)
         if numbers & signals.PASSED_ON:
             numbers, shared = inbox.sort_out(numbers)
-            for number in numbers & signals.PASSED_ON - (
-                shared if os.getpgid(child) == os.getpgrp() else set()
-            ):
+            has_got = shared if os.getpgid(child) == os.getpgrp() else set()
+            for number in (numbers & signals.PASSED_ON) - has_got:
                 os.kill(child, number)

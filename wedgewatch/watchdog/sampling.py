@@ -12,7 +12,7 @@ from wedgewatch.collectors.jobs.run_folder import LiveJob
 from wedgewatch.collectors.work.file_locks import Found
 from wedgewatch.collectors.work.sampler import Sampler
 from wedgewatch.evidence.process import Evidence
-from wedgewatch.watchdog import judge
+from wedgewatch.watchdog import judge, policy
 from wedgewatch.watchdog.background import Task
 from wedgewatch.watchdog.judge import Look
 
@@ -57,8 +57,7 @@ class _Rounds:
     def __init__(self, job: LiveJob, rings: list[Path]) -> None:
         self.anchor, self._owner, self.rings = job.anchor.path, job.owner, rings
         self.began_at, self.with_gpus = time.monotonic(), False
-        stall_after = min(ring.status.thresholds.stall_after for ring in job.rings)
-        self._period = min(max(stall_after / 10, SHORTEST_PERIOD), LONGEST_PERIOD)
+        self._period = min(max(policy.shortest_stall(job) / 10, SHORTEST_PERIOD), LONGEST_PERIOD)
         self._sampler = Sampler()
         self._halted, self._writing = threading.Event(), threading.Lock()
         self._locks: Task[dict[Path, Found | None]] | None = None

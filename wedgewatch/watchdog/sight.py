@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from wedgewatch.collectors.jobs import run_folder
 from wedgewatch.collectors.jobs.run_folder import LiveJob
+from wedgewatch.collectors.rings.ring import RingFile
 from wedgewatch.evidence import causes
 from wedgewatch.recorder import layout
 from wedgewatch.watchdog import judge
@@ -45,6 +46,11 @@ def is_whole(job: LiveJob, look: Look) -> bool:
     return sum(process.news_age is None for process in look.evidence.processes) == len(job.rings)
 
 
+def has_left(ring: RingFile) -> bool:
+    """Whether its process is gone, or has marked its exit."""
+    return run_folder.is_gone(ring) or ring.words[layout.EXIT_AT] > 0
+
+
 def lost_rings(job: LiveJob, look: Look) -> list[str]:
     removed = [f"the ring {ring.path} has been removed" for ring in job.rings if ring.removed]
     return [
@@ -67,13 +73,11 @@ def parts_off(look: Look) -> list[str]:
 def _may_hide_a_wedge(job: LiveJob, look: Look) -> bool:
     """A job that is paused, is shutting down or has gone out of sight has not recovered."""
     ranks = [ring for ring in job.rings if run_folder.is_essential(ring)] or job.rings
-    have_left = all(ring.words[layout.EXIT_AT] or run_folder.is_gone(ring) for ring in ranks)
-    if have_left or look.is_shutting_down:
+    if all(map(has_left, ranks)) or look.is_shutting_down:
         return True
     elsewhere = look.evidence.elsewhere
-    if look.cause in (causes.PAUSED, causes.ENDED, causes.AWAITING_NEWS) or (
-        elsewhere and elsewhere.stopping
-    ):
+    is_stopping = elsewhere and elsewhere.stopping
+    if is_stopping or look.cause in (causes.PAUSED, causes.ENDED, causes.AWAITING_NEWS):
         return True
     recordings = [process.recording for process in look.evidence.processes if process.recording]
     return bool(elsewhere and elsewhere.unheard) and not any(

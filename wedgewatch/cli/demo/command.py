@@ -52,13 +52,8 @@ def demo(
         fail("the demo needs torch: pip install torch")
     expected = SCENARIOS[name]
     wedges = expected.verdict not in ("healthy", "idle")
-    settings = settings_from(
-        stall_after=STALL_AFTER,
-        action="capture",
-        job=f"demo-{name}-{os.getpid()}",
-        run_dir=run_dir,
-        specimen_dir=specimen_dir,
-    )
+    own = {"stall_after": STALL_AFTER, "action": "capture", "job": f"demo-{name}-{os.getpid()}"}
+    settings = settings_from(own | {"run_dir": run_dir, "specimen_dir": specimen_dir})
     logging.getLogger("wedgewatch").disabled = True  # the demo prints the alarm itself, in its place
     alarms: queue.Queue[Verdict] = queue.Queue()
     _tell("Starting 4 gloo ranks: 2 pipeline stages of 2 tensor shards.")

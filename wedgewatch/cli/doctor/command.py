@@ -5,14 +5,13 @@ import sys
 from collections.abc import Iterator
 from typing import Annotated
 
-import msgspec
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from wedgewatch.cli.doctor.result import ANYWHERE, BARE_METAL, DOCKER, KUBERNETES, Report, Result
-from wedgewatch.cli.options import RunDir, SpecimenDir, fail, settings_from
+from wedgewatch.cli.options import RunDir, SpecimenDir, fail, print_json, settings_from
 from wedgewatch.evidence.text import printable
 from wedgewatch.recorder.settings import Settings
 
@@ -33,14 +32,13 @@ def doctor(
         fail("the live instruments need Linux; `triage` works here", 1)
     console, place = Console(highlight=False), _where_we_are()
     results = []
-    for result in _trials(settings_from(run_dir=run_dir, specimen_dir=specimen_dir)):
+    for result in _trials(settings_from({"run_dir": run_dir, "specimen_dir": specimen_dir})):
         results.append(result)
         if not as_json:
             _show(result, place, console)
     failed = [result.name for result in results if result.status == "failed"]
     if as_json:
-        report = Report(ok=not failed, environment=place, checks=results)
-        typer.echo(msgspec.json.format(msgspec.json.encode(report), indent=2))
+        print_json(Report(ok=not failed, environment=place, checks=results))
     elif failed:
         console.print(Text(f"\nNot working: {', '.join(dict.fromkeys(failed))}.", "bold red"))
     else:

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from wedgewatch.analyzers.report.phrases import count
 from wedgewatch.cli.incidents import grouping
 from wedgewatch.cli.incidents.grouping import Suspect, Wedge
 from wedgewatch.cli.incidents.reading import Reader
-from wedgewatch.cli.options import argument, fail, settings_from
+from wedgewatch.cli.options import argument, fail, print_json, settings_from
 from wedgewatch.evidence.base import InputError
-from wedgewatch.evidence.text import printable
+from wedgewatch.evidence.text import first_few, printable
 
 MOST_WEDGES, MOST_NAMES, MOST_PROBLEMS = 20, 4, 5
 
@@ -31,7 +31,7 @@ def incidents(
     """
     if missing := [path for path in folders or () if not path.exists()]:
         fail(f"{missing[0]}: there is no such folder or file")
-    paths = folders or [settings_from().specimen_dir]
+    paths = folders or [settings_from({}).specimen_dir]
     try:
         read = Reader([path for path in paths if path.exists()])
     except InputError as error:
@@ -42,16 +42,14 @@ def incidents(
     wedges, suspects = grouping.into_wedges(found), grouping.suspects(found)
     if as_json:
         counts = {"schema": 1, "specimens": read.specimens, "incidents": len(found)}
-        whole = counts | {"groups": wedges, "suspects": suspects, "problems": read.problems}
-        typer.echo(msgspec.json.format(msgspec.json.encode(whole), indent=2))
-        return
+        return print_json(counts | {"groups": wedges, "suspects": suspects, "problems": read.problems})
     console = Console(highlight=False)
     if found:
-        lead = f"{_count(len(found), 'incident')} of {_count(len(wedges), 'wedge')}"
-        console.print(Text(f"{lead}, in {_count(read.specimens, 'specimen')}. Times are in UTC.", "bold"))
+        lead = f"{count(len(found), 'incident')} of {count(len(wedges), 'wedge')}"
+        console.print(Text(f"{lead}, in {count(read.specimens, 'specimen')}. Times are in UTC.", "bold"))
     else:
         where = printable(", ".join(map(str, paths)))
-        console.print(Text(f"No incident among {_count(read.specimens, 'specimen')} in {where}."))
+        console.print(Text(f"No incident among {count(read.specimens, 'specimen')} in {where}."))
     for part in _render(wedges, suspects):
         console.print(part)
     for line in read.problems[:MOST_PROBLEMS]:
@@ -74,7 +72,7 @@ def _render(wedges: list[Wedge], suspects: list[Suspect]) -> Iterator[Renderable
         )
         times = dict.fromkeys(f"{each:%a %Y-%m-%d %H:%M}" for each in (wedge.first, wedge.last))
         rows = {
-            "Where": _some(wedge.places),
+            "Where": first_few(wedge.places, MOST_NAMES),
             "When": " to ".join(times),
             "Jobs": _tallied(wedge.jobs),
             "Hosts": _tallied(wedge.hosts),
@@ -90,7 +88,7 @@ def _render(wedges: list[Wedge], suspects: list[Suspect]) -> Iterator[Renderable
                 grid.add_row(f"  {title}", Text(printable(text)))
         yield grid
     if rest := wedges[MOST_WEDGES:]:
-        yield Text(f"\nand {_count(len(rest), 'rarer wedge')}, which --json lists", "dim")
+        yield Text(f"\nand {count(len(rest), 'rarer wedge')}, which --json lists", "dim")
 
 
 def _accusation(suspect: Suspect) -> str:
@@ -103,14 +101,6 @@ def _accusation(suspect: Suspect) -> str:
     return f"{text}. Have it checked."
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _tallied(counts: dict[str, int]) -> str:
-    return _some([f"{name} ({count:,})" if len(counts) > 1 else name for name, count in counts.items()])
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - MOST_NAMES:,} more" if names[MOST_NAMES:] else ""
-    return ", ".join(names[:MOST_NAMES]) + more
+    names = [f"{name} ({times:,})" if len(counts) > 1 else name for name, times in counts.items()]
+    return first_few(names, MOST_NAMES)

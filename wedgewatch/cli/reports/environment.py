@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from wedgewatch.analyzers.job.job import Job
+from wedgewatch.analyzers.report.phrases import count
 from wedgewatch.evidence.process import Evidence, Process
 from wedgewatch.evidence.ranks import name_ranks
 
@@ -41,9 +42,9 @@ def _size(processes: list[Process]) -> list[str]:
     if not ranks:
         return []
     world = max(process.world_size or 0 for process in ranks)
-    line = f"{len(ranks)} of {world} ranks seen" if world > len(ranks) else _count(len(ranks), "rank")
+    line = f"{len(ranks)} of {world} ranks seen" if world > len(ranks) else count(len(ranks), "rank")
     if hosts := {process.host for process in ranks} - {""}:
-        line += f" on {_count(len(hosts), 'host')}"
+        line += f" on {count(len(hosts), 'host')}"
     sizes: Counter[str] = Counter()
     for process in processes:
         sizes |= {axis: index + 1 for axis, index in process.position.items()}
@@ -61,7 +62,7 @@ def _groups(job: Job) -> list[str]:
         if len(group.ranks) > 1
     )
     return [
-        f"{title}: {_count(number, 'group')} of {size} ranks" + (f" on {backend}" if backend else "")
+        f"{title}: {count(number, 'group')} of {size} ranks" + (f" on {backend}" if backend else "")
         for (title, size, backend), number in list(kinds.items())[:MOST_GROUPS]
     ]
 
@@ -79,7 +80,3 @@ def _commands(processes: list[Process]) -> list[str]:
     commands = {p.status.command for p in processes if p.status and p.status.command}
     ordered = sorted(commands, key=lambda command: (-command.count(" -"), command))
     return [command for command in ordered[:MOST_COMMANDS] if " -" in command] or ordered[:1]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -8,11 +8,10 @@ from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.report.phrases import short_site
 from wedgewatch.analyzers.stacks import frames
 from wedgewatch.evidence.stacks import Frame, Stack
-from wedgewatch.evidence.verdict import ProcessVerdict, Verdict
+from wedgewatch.evidence.verdict import ROLES, ProcessVerdict, Verdict
 
 MOST_STACKS, MOST_FRAMES, MOST_THREADS = 12, 60, 8
 _LONGEST_NAME = 160
-_ROLES = ("culprit", "waiter", "bystander")
 
 
 class Step(NamedTuple):
@@ -42,7 +41,7 @@ def fold(job: Job, verdict: Verdict) -> list[Folded]:
         Folded([lines[m.id] for m in processes], steps, _others(processes[0]) if role == "culprit" else {})
         for (role, steps), processes in alike.items()
     ]
-    return sorted(folded, key=lambda each: (_ROLES.index(each.lines[0].role), each.lines[0].rank is None))
+    return sorted(folded, key=lambda each: (ROLES.index(each.lines[0].role), each.lines[0].rank is None))
 
 
 def _most_sampled(process: ProcessView) -> Stack | None:

@@ -11,11 +11,10 @@ from wedgewatch.analyzers.report.phrases import short_site
 from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.cli.reports import text
 from wedgewatch.evidence.history import Op
-from wedgewatch.evidence.verdict import ProcessVerdict, Verdict
+from wedgewatch.evidence.verdict import ROLES, ProcessVerdict, Verdict
 
 BEFORE, AFTER = 3, 2
 MOST_ROWS = 10
-_ROLES = ("culprit", "waiter", "bystander")
 
 
 class Cell(NamedTuple):
@@ -64,7 +63,7 @@ def build(job: Job, verdict: Verdict) -> Timeline | None:
     rows = [Row(them, cells) for (_, cells), them in alike.items()]
     processes = {process.id for process in view.parts} if view else set()
     rows.sort(
-        key=lambda row: (_ROLES.index(row.lines[0].role), row.lines[0].id not in processes, -len(row.lines))
+        key=lambda row: (ROLES.index(row.lines[0].role), row.lines[0].id not in processes, -len(row.lines))
     )
     shown, left_out = rows[:MOST_ROWS], sum(len(row.lines) for row in rows[MOST_ROWS:])
     used = [index for index in range(BEFORE + AFTER + 1) if any(row.cells[index] for row in shown)]

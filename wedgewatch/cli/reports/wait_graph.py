@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from wedgewatch.cli.reports import text
-from wedgewatch.evidence.verdict import ProcessVerdict, Verdict
+from wedgewatch.evidence.verdict import ROLES, ProcessVerdict, Verdict
 
 WIDTH, HEIGHT, GAP_X, GAP_Y, MARGIN = 300, 88, 72, 16, 4
 MOST_COLUMNS, MOST_ROWS = 3, 6
 _ARC_ROOM = 70
 _LONGEST_NAME = 24
-_ROLES = ("culprit", "waiter", "bystander")
 
 
 @dataclass(eq=False)
@@ -79,7 +78,7 @@ def fold(verdict: Verdict) -> list[Node]:
     node_of = {line.id: node for node in nodes for line in node.lines}
     for node in nodes:
         node.targets = list(dict.fromkeys(node_of[i] for i in text.awaited(node.lines) if i in node_of))
-    return sorted(nodes, key=lambda node: (_ROLES.index(node.role), node.column))
+    return sorted(nodes, key=lambda node: (ROLES.index(node.role), node.column))
 
 
 def lay_out(folded: list[Node]) -> Graph | None:
@@ -142,10 +141,10 @@ def _rows(lines: list[ProcessVerdict]) -> list[list[ProcessVerdict]]:
             alike[line.role, blur(text.activity(line)), line.site, line.rank is None].append(line)
         if len(alike) <= (MOST_ROWS if lines[0].role == "culprit" else MOST_ROWS - 2):
             break
-    rows = sorted(alike.values(), key=lambda row: _ROLES.index(row[0].role))
+    rows = sorted(alike.values(), key=lambda row: ROLES.index(row[0].role))
     if len(rows) > MOST_ROWS:
         rest = [line for row in rows[MOST_ROWS - 1 :] for line in row]
-        by_role = ([line for line in rest if line.role == role] for role in _ROLES)
+        by_role = ([line for line in rest if line.role == role] for role in ROLES)
         rows[MOST_ROWS - 1 :] = filter(None, by_role)
     return rows
 

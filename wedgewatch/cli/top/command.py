@@ -10,8 +10,7 @@ from typing import Annotated
 
 import typer
 
-from wedgewatch.cli.options import RunDir, fail, settings_from
-from wedgewatch.recorder.settings import variable
+from wedgewatch.cli.options import RunDir, fail, is_chosen, settings_from
 
 FIRST_ANSWERS = 7.0  # seconds, a little over NVML's own deadline
 
@@ -32,8 +31,8 @@ def top(
 
     if not 0.1 <= interval <= 3600:
         fail(f"--interval must be from 0.1 to 3600 seconds, not {interval:g}")
-    folder = settings_from(run_dir=run_dir).run_dir
-    whole_host = run_dir is None and not os.environ.get(variable("run_dir"))
+    folder = settings_from({"run_dir": run_dir}).run_dir
+    whole_host = not is_chosen("run_dir", run_dir)
     where = "on this host" if whole_host else f"in {folder}"
     observer, console = Observer(folder, whole_host), Console(highlight=False)
     if once or not sys.stdout.isatty() or console.is_dumb_terminal:

@@ -7,9 +7,8 @@ from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.evidence.ranks import fold_ranks
-from wedgewatch.evidence.verdict import ProcessVerdict, Role, Verdict
+from wedgewatch.evidence.verdict import ROLES, ProcessVerdict, Role, Verdict
 
-_ORDER: tuple[Role, ...] = ("culprit", "waiter", "bystander")
 _LONGEST_SITE = 28
 _PEER = re.compile(r" (?:to|from) rank \d+")
 
@@ -49,7 +48,7 @@ def fold(job: Job, verdict: Verdict) -> list[Row]:
         longest = max((lasted for _, lasted in group if lasted is not None), default=None)
         who = f"{name} ({len(lines)})" if name and len(lines) > 1 else _names(lines)
         rows.append(Row(who, role, state, doing, longest, _names(awaited), _short(site)))
-    return sorted(rows, key=lambda row: _ORDER.index(row.role))
+    return sorted(rows, key=lambda row: ROLES.index(row.role))
 
 
 def _open_for(process: ProcessView | None) -> float | None:

@@ -13,8 +13,8 @@ _WEIGHTS = f"{MANAGERS}.scheduler_components.weight_updater:SchedulerWeightUpdat
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 _SIGNALS = f"{MANAGERS}.tokenizer_manager:SignalHandler"
 
-_paused = common.HeldGrace(common.UNTIL_RELEASED)
-_asleep = common.HeldGrace(common.UNTIL_RELEASED)
+_paused = common.HeldGrace()
+_asleep = common.HeldGrace()
 
 
 def _declaring(role: str, name: str) -> Any:

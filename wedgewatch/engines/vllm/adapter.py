@@ -19,7 +19,7 @@ _WORKER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
 _PARALLEL = "vllm.config.parallel:ParallelConfig"
 
 _serves_http = False
-_paused = common.HeldGrace(common.UNTIL_RELEASED)
+_paused = common.HeldGrace()
 
 
 def _declare_in_replica(role: str, name: str, parallel: Any) -> None:

@@ -109,8 +109,7 @@ def start_up(name: str) -> Callable[..., Around]:
 class HeldGrace:
     """A grace that lasts for as long as a state does, and not for one call."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self) -> None:
         self._grace: calls.Grace | None = None
         self._name: str | None = None
 
@@ -121,7 +120,7 @@ class HeldGrace:
                 self._grace.__exit__()
             self._name, self._grace = name, None
             if name is not None:
-                self._grace = calls.Grace(name, self._seconds, "state")
+                self._grace = calls.Grace(name, UNTIL_RELEASED, "state")
                 self._grace.__enter__()
 
 

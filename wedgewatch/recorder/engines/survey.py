@@ -75,9 +75,7 @@ class Survey:
     ) -> None:
         """`requests` has the head of the queue before the others that wait."""
         now, limit = time.monotonic(), state.settings.stall_after if state.settings else 0.0
-        if (
-            now - self._taken_at > limit
-        ):  # the whole scheduler stood still, which starves nobody in particular
+        if now - self._taken_at > limit:  # the scheduler stood still, which starves nobody in particular
             self._followed = {}
         self._taken_at, self.due_at = now, now + limit / SURVEYS
         entries = list(requests)

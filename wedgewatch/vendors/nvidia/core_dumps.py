@@ -39,9 +39,7 @@ def arm(environment: Mapping[str, str], pipe: Path, file: Path) -> dict[str, str
 
 def find(environment: Mapping[str, str]) -> CoreDumps | None:
     file = environment.get(_FILE) or _DEFAULT_FILE
-    if environment.get(_ENABLE) != "1" or file.startswith(
-        "|"
-    ):  # a command takes it, and we can't follow that
+    if environment.get(_ENABLE) != "1" or file.startswith("|"):  # we can't follow a dump into a command
         return None
     goes_on = "skip_abort" in environment.get(_FLAGS, "").split(",") or environment.get(_ABORT) == "0"
     return CoreDumps(_as_glob(environment.get(_PIPE) or _DEFAULT_PIPE), _as_glob(file), aborts=not goes_on)

@@ -63,7 +63,7 @@ class Announcer:
             verdict = state.verdict_of(action.episode)
             if line := wording.log_line(action, verdict):
                 critical = action.event in ("alarm", "change") and verdict.severity == "critical"
-                self._mail.say(job, logging.ERROR if critical else logging.WARNING, line + trouble)
+                self._mail.say(job, line + trouble, logging.ERROR if critical else logging.WARNING)
             if action.is_on_slow_ranks:  # a program may end itself in `on_alarm`, and this one works
                 continue
             if action.event in ("alarm", "repeat"):
@@ -119,7 +119,7 @@ class Announcer:
         """One notice at a time, so that they arrive in order."""
         if self._sending and self._sending.done:
             for failure in self._sending.result or filter(None, [self._sending.error]):
-                self._mail.say(job, logging.WARNING, f"the news of job {job.name} did not get out: {failure}")
+                self._mail.say(job, f"the news of job {job.name} did not get out: {failure}")
             self._sending = None
         if self._sending or not state.to_send:
             return

@@ -3,10 +3,12 @@
 An agent claims a ring by locking one byte of it. The kernel ends the lock with the agent, in any container.
 """
 
+import contextlib
 import fcntl
 import json
 import os
 import struct
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,17 @@ def lock(descriptor: int, byte: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def lock_file(descriptor: int, deadline: float) -> bool:
+    """Locks a whole file or folder. False if somebody else holds it until the deadline."""
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
 
 
 def last_locked(descriptor: int, first: int) -> int | None:
@@ -64,14 +77,10 @@ def leave_receivers(path: Path, notify_command: str, webhook: str, folder: str) 
     """Says where the news goes. That is a secret, so it has a file of its own, which no specimen copies."""
     if not (notify_command or webhook):
         return path.unlink(missing_ok=True)
-    write_whole(path, {"notify_command": notify_command, "webhook": webhook, "folder": folder})
-
-
-def write_whole(path: Path, content: object) -> None:
     draft = path.with_suffix(f".draft-{os.urandom(4).hex()}")
     try:
         with open(draft, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            json.dump(content, file)
+            json.dump({"notify_command": notify_command, "webhook": webhook, "folder": folder}, file)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """Keeps a job's metrics files up to date."""
 
-import logging
 import math
 import time
 from pathlib import Path
@@ -40,15 +39,7 @@ class Exporter:
         if (gist,) == self._shown and not (sample and self.is_due):
             return True
         self._shown, self._written_at = (gist,), time.monotonic()
-        files = {
-            path: [
-                *filter(
-                    None,
-                    [sample, *(_sample_of(each) for each in others if path in policy.metrics_files(each))],
-                )
-            ]
-            for path in policy.metrics_files(job)
-        }
+        files = {path: _samples_for(path, sample, others) for path in policy.metrics_files(job)}
         self._writing = Task(lambda: _write(files))
         self._writing.wait(0.2)
         return self._writing.done
@@ -57,14 +48,15 @@ class Exporter:
         names = ", ".join(sorted(policy.metrics_files(job)))
         if error and not self._failing:
             reason = getattr(error, "strerror", None) or repr(error)
-            self._mail.say(
-                job,
-                logging.WARNING,
-                f"the metrics file {names} can't be written, and the job runs on: {reason}",
-            )
+            self._mail.say(job, f"the metrics file {names} can't be written, and the job runs on: {reason}")
         elif self._failing and not error:
-            self._mail.say(job, logging.WARNING, f"the metrics file {names} is being written again.")
+            self._mail.say(job, f"the metrics file {names} is being written again.")
         self._failing = error is not None
+
+
+def _samples_for(path: str, own: JobSample | None, others: list[LiveJob]) -> list[JobSample]:
+    sharing = (_sample_of(job) for job in others if path in policy.metrics_files(job))
+    return [sample for sample in (own, *sharing) if sample]
 
 
 def _write(files: dict[str, list[JobSample]]) -> None:

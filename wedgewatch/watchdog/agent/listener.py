@@ -91,12 +91,11 @@ class Listener:
 def ready(jobs: Sequence[JobHealth], replica: str = "") -> tuple[bool, str]:
     """Returns whether to send requests there, and why not. An unknown replica stands for the whole job."""
     hosting = [job for job in jobs if replica in job.sample.replicas]
-    unready = (
-        [job for job in hosting if job.unready & {replica, ""}] if hosting else [j for j in jobs if j.unready]
-    )
-    note = " (no replica of that name has been seen, so this is for the whole job)" * bool(
-        replica and not hosting
-    )
+    if hosting:
+        unready, note = [job for job in hosting if job.unready & {replica, ""}], ""
+    else:
+        unready = [job for job in jobs if job.unready]
+        note = " (no replica of that name has been seen, so this is for the whole job)" if replica else ""
     return not unready, (f"not ready: {_wedge(unready[0])}" if unready else "ready") + note
 
 

@@ -1,6 +1,5 @@
 """The agent's loop: find its jobs in the run folder, and keep a watch over each."""
 
-import logging
 import math
 import os
 import time
@@ -14,7 +13,7 @@ from wedgewatch.collectors.jobs.run_folder import LiveJob, RunFolder
 from wedgewatch.collectors.rings.ring import RingFile
 from wedgewatch.evidence.base import InputError
 from wedgewatch.recorder import layout
-from wedgewatch.watchdog import background, policy, state_file
+from wedgewatch.watchdog import background, policy, sight, state_file
 from wedgewatch.watchdog.agent import contact, mail
 from wedgewatch.watchdog.agent.events import Events
 from wedgewatch.watchdog.agent.listener import JobHealth
@@ -100,7 +99,7 @@ class Agent:
         self._rested_at = time.monotonic()
 
     def _say(self, text: str) -> None:
-        mail.log_here(logging.WARNING, text) if self._setup.logs_here else background.tell(text)
+        mail.log_here(text) if self._setup.logs_here else background.tell(text)
 
     def _tick(self, urgent: bool) -> None:
         began_ns = time.monotonic_ns()
@@ -127,11 +126,7 @@ class Agent:
             self.stop_was_due |= watch.stop_was_due
             if watch.finished:
                 watch.release()
-                self._done_with |= {
-                    ring.path
-                    for ring in watch.job.rings
-                    if run_folder.is_gone(ring) or ring.words[layout.EXIT_AT]
-                }
+                self._done_with |= {ring.path for ring in watch.job.rings if sight.has_left(ring)}
                 self._listing = None
         for watch in self._winding_up:
             watch.wind_up(self._jobs)

@@ -20,7 +20,7 @@ COLLECTED_WITHIN = 2.0  # seconds; after that, the agent prints the line itself
 log = logging.getLogger("wedgewatch")
 
 
-def log_here(level: int, text: str) -> None:
+def log_here(text: str, level: int = logging.WARNING) -> None:
     background.Task(lambda: log.log(level, "wedgewatch: %s", printable(text))).wait(background.STUCK_AFTER)
 
 
@@ -35,9 +35,9 @@ class Mail:
     def is_pending(self) -> bool:
         return bool(self._lines)
 
-    def say(self, job: LiveJob, level: int, text: str) -> None:
+    def say(self, job: LiveJob, text: str, level: int = logging.WARNING) -> None:
         if self._logs_here:
-            return log_here(level, text)
+            return log_here(text, level)
         ring = self._lines[-1][1] if self._lines else next(filter(_is_responsive, job.rings), None)
         if ring and (path := _post(ring, {"level": level, "text": printable(text)})):
             self._lines.append((path, ring, text, time.monotonic() + COLLECTED_WITHIN))

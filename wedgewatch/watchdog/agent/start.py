@@ -1,6 +1,5 @@
 """Starts an agent as a process of its own, which outlives its job and is no child of it."""
 
-import fcntl
 import json
 import os
 import signal
@@ -35,9 +34,8 @@ def command(
         for name, value in boot.without_hooks(os.environ).items()
         if not name.startswith(PREFIX) or name == debug.VARIABLE
     }
-    return [sys.executable or "", "-c", _PROGRAM, "wedgewatch-agent"], environment | {
-        VARIABLE: json.dumps(request)
-    }
+    environment[VARIABLE] = json.dumps(request)
+    return [sys.executable or "", "-c", _PROGRAM, "wedgewatch-agent"], environment
 
 
 def for_ring(ring: Path, replace: bool) -> None:
@@ -99,13 +97,7 @@ def _await_turn(ring: Path, replace: bool) -> list[int] | None:
     """
     file, folder = os.open(ring, os.O_RDONLY), os.open(ring.parent, os.O_RDONLY)
     contact.lock(file, contact.STARTING_BYTE)
-    deadline = time.monotonic() + LONGEST_TURN
-    while time.monotonic() < deadline:
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except BlockingIOError:
-            time.sleep(0.02)
+    contact.lock_file(folder, time.monotonic() + LONGEST_TURN)
     if any(contact.has_agent(other, starting=False) for other in ring.parent.glob(f"*{ring.suffix}")):
         contact.wake_agent(ring)
         time.sleep(TO_BE_ADOPTED)

@@ -1,6 +1,5 @@
 """The watch over one job: look, step its episodes, and do what follows from them."""
 
-import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from wedgewatch import debug
 from wedgewatch.collectors.jobs import host_folders, run_folder
 from wedgewatch.collectors.jobs.host_news import Death
 from wedgewatch.collectors.jobs.run_folder import LiveJob
-from wedgewatch.collectors.rings.ring import RingFile
 from wedgewatch.collectors.specimens import specimen
 from wedgewatch.evidence import causes
 from wedgewatch.evidence.verdict import Verdict
@@ -64,9 +62,7 @@ class Watch:
         self.path = state_file.find(job)  # of the state
         self.leads = False
         self.finished = False  # the job is over, and all has been told
-        self.stop_was_due = (
-            False  # the job has ended by itself, in a wedge that it would have been stopped for
-        )
+        self.stop_was_due = False  # it has ended by itself, in a wedge that it would have been stopped for
         self.pacer = Pacer()
         self.health: JobHealth | None = None  # where the job has asked for a listener
         self.is_unheard = False  # its listener can't be opened
@@ -128,9 +124,7 @@ class Watch:
             self._note_due_stop(None)
         if self.leads and not led:
             if self.job.rings[0].words[layout.AGENT_AT] and not (self._is_known or self.job.is_gone):
-                self._mail.say(
-                    self.job, logging.WARNING, f"job {self.job.name} had lost its agent, and has a new one."
-                )
+                self._mail.say(self.job, f"job {self.job.name} had lost its agent, and has a new one.")
             self._suspicious, self._is_known = True, False
             for path in map(capture.if_ours, self.state.specimens.values()):
                 if path and not (path / specimen.INSTRUMENTS).exists():
@@ -152,7 +146,7 @@ class Watch:
         self._has_rings = False
         if self.state.open:
             text = f"job {self.job.name} is no longer watched: its rings have been removed."
-            self._mail.say(self.job, logging.WARNING, text)
+            self._mail.say(self.job, text)
         self.state.end("stopped" if stop.is_stopping(self.job) else "ended", time.monotonic())
         self._note_due_stop(None)
 
@@ -219,50 +213,40 @@ class Watch:
             look = Look(self.job.look_here())
             told = look.late_ranks if self.state.slow.episode else []  # the end of that episode says it
             for warning in (each for each in look.verdict.warnings if each not in told):
-                self._mail.say(
-                    self.job, logging.WARNING, f"job {self.job.name} ends with a warning: {warning}"
-                )
+                self._mail.say(self.job, f"job {self.job.name} ends with a warning: {warning}")
 
     def _step(self, bare: Look, has_ended: bool) -> None:
-        job, state, now = self.job, self.state, time.monotonic()
+        job, state, seen, now = self.job, self.state, bare.verdict, time.monotonic()
         if bare.cause is causes.PAUSED:
             self.thawed()
         look: Look | None = bare
-        if bare.verdict.alarm:
+        if seen.alarm:
             look = self._instruments.judge(job, bare) or (bare if has_ended else None)
         elif not state.open:
             self._instruments.forget()
         # A thaw can make the living look stuck, but it makes nobody look dead.
-        holds = now < self._hold_until and bare.verdict.verdict != "dead_rank" and not has_ended
-        holds |= bare.verdict.trigger == "progress_clock" and self._sampling.is_starting(bare)
-        self._idle_stacks.learn(bare, is_well=not (bare.verdict.alarm or state.open))
+        holds = now < self._hold_until and seen.verdict != "dead_rank" and not has_ended
+        holds |= seen.trigger == "progress_clock" and self._sampling.is_starting(bare)
+        self._idle_stacks.learn(bare, is_well=not (seen.alarm or state.open))
         resting = self._idle_stacks.resting(bare) if state.open else set()
         looks = sight.looks_by_replica(job, None if holds else look, state.replicas, resting)
         self._announcer.looks = looks
-        debug.log(
-            "job %s: %s (%s), alarm %s",
-            job.name,
-            bare.verdict.verdict,
-            bare.verdict.cause,
-            bare.verdict.alarm,
-        )
+        debug.log("job %s: %s (%s), alarm %s", job.name, seen.verdict, seen.cause, seen.alarm)
         for replica, each in looks.items():
-            state.step(
-                replica, each.verdict if each else None, now, self._instruments.is_news and bare.verdict.alarm
-            )
+            state.step(replica, each.verdict if each else None, now, self._instruments.is_news and seen.alarm)
         if not has_ended:
             self._slow_ranks.follow(job, bare, state)
-        self._suspicious = bare.verdict.alarm or bool(state.open) or has_ended
+        self._suspicious = seen.alarm or bool(state.open) or has_ended
         self._save()
         self._announcer.announce(job, state, self._save)
         settings = policy.settings_of(job)
         unproven = [each.verdict for each in state.open.values() if not rules.is_final(each.verdict)]
-        if unproven and look and bare.verdict.alarm and settings.action != "log":
+        if unproven and look and seen.alarm and settings.action != "log":
             self._instruments.refresh_profiles(job, bare.evidence, max(each.severity for each in unproven))
         if (settings.action == "stop" or policy.addresses(job)) and not has_ended:
             self._stopper.consider(job, state, looks, settings, bare)
         for line in self._disagreements.news(job, bare):
-            self._mail.say(job, logging.WARNING, line)
+            self._mail.say(job, line)
 
     def _has_ended(self, look: Look) -> bool:
         """On this host. A launcher may outlive all that did the work.
@@ -292,9 +276,9 @@ class Watch:
         if lost and now - (self._blind_since or now) < BLINDNESS_COUNTS_AFTER:
             return
         if lost and not self.state.blind:
-            self._mail.say(self.job, logging.WARNING, f"job {self.job.name} is not fully watched: {lost[0]}.")
+            self._mail.say(self.job, f"job {self.job.name} is not fully watched: {lost[0]}.")
         elif self.state.blind and not lost:
-            self._mail.say(self.job, logging.WARNING, f"job {self.job.name} is fully watched again.")
+            self._mail.say(self.job, f"job {self.job.name} is fully watched again.")
         self.state.blind = lost
 
     def _keep_house(self) -> None:
@@ -364,7 +348,7 @@ class Watch:
 
     def _tidy_up(self) -> None:
         job = self.job
-        if all(map(_has_left, job.rings)):
+        if all(map(sight.has_left, job.rings)):
             if not leftovers.remove_if_spent(job, self.state):
                 leftovers.keep_evidence_only(job)
             self.finished = True
@@ -375,7 +359,3 @@ class Watch:
             self.finished = True
         if self.finished:
             debug.log("job %s is over", job.name)
-
-
-def _has_left(ring: RingFile) -> bool:
-    return run_folder.is_gone(ring) or ring.words[layout.EXIT_AT] > 0

@@ -24,6 +24,7 @@ class Board(Protocol):
 
     def append(self, key: str, value: bytes) -> None:
         """It may lose a race, so the caller checks."""
+        self.put(key, self.get([key])[0] + value)
 
     def drop(self, keys: list[str]) -> None: ...
 
@@ -40,7 +41,7 @@ def connect(address: Address) -> Board:
     return kinds[address.scheme](address.place, f"{_PREFIX}.{address.name}.")
 
 
-class TcpBoard:
+class TcpBoard(Board):
     """Speaks the protocol of torch's `TCPStore` itself: importing torch takes seconds, and 200 MB.
 
     A request is its number in one byte, and then its arguments. A string is its length in 8 bytes, and then
@@ -94,7 +95,7 @@ class TcpBoard:
             self.put(key, b"")  # another host's get would fail on a deleted key
 
 
-class FileBoard:
+class FileBoard(Board):
     """A file for each key. torch's own file only grows, and the last to close it removes it."""
 
     def __init__(self, place: str, prefix: str) -> None:
@@ -113,9 +114,6 @@ class FileBoard:
                 values[key] = side_files.read(self._folder / (self._prefix + key))
         return [values[key] for key in keys]
 
-    def append(self, key: str, value: bytes) -> None:
-        self.put(key, self.get([key])[0] + value)
-
     def drop(self, keys: list[str]) -> None:
         for key in keys:
             (self._folder / (self._prefix + key)).unlink(missing_ok=True)
@@ -123,7 +121,7 @@ class FileBoard:
             self._folder.rmdir()
 
 
-class RayBoard:
+class RayBoard(Board):
     """A bare client of the cluster's store: `ray.init` would start a driver, and a job of its own."""
 
     def __init__(self, place: str, prefix: str) -> None:
@@ -137,9 +135,6 @@ class RayBoard:
     def get(self, keys: list[str]) -> list[bytes]:
         found = self._client.internal_kv_multi_get([key.encode() for key in keys], self._space, TIMEOUT)
         return [found.get(key.encode(), b"") for key in keys]
-
-    def append(self, key: str, value: bytes) -> None:
-        self.put(key, self.get([key])[0] + value)
 
     def drop(self, keys: list[str]) -> None:
         for key in keys:

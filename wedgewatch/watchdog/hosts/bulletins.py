@@ -3,6 +3,7 @@
 import time
 
 from wedgewatch.evidence.hosts import Elsewhere
+from wedgewatch.evidence.text import first_few
 from wedgewatch.watchdog import background
 
 LOSS_COUNTS_AFTER = 5.0  # at the end of many a job, the store goes a moment before the last ranks
@@ -39,6 +40,5 @@ class Bulletins:
 
 
 def _hosts(names: set[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    listed = ", ".join(sorted(names)[:MOST_NAMED]) + more
+    listed = first_few(sorted(names), MOST_NAMED)
     return f"host {listed} is" if len(names) == 1 else f"hosts {listed} are"

@@ -1,11 +1,11 @@
 """A connection to the store whose every use has a deadline, and that is made again when it fails."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from wedgewatch.watchdog.background import Task
 from wedgewatch.watchdog.hosts import boards
 from wedgewatch.watchdog.hosts.address import Address
 from wedgewatch.watchdog.hosts.boards import Board
@@ -26,24 +26,14 @@ class Connection:
     def __init__(self, address: Address) -> None:
         self._address = address
         self._board: Board | None = None
-        self._stuck: list[threading.Thread] = []
+        self._stuck: list[Task[Any]] = []
         self._failure, self._failed_at = "", -math.inf
-        self._loading = threading.Thread(target=self._load, daemon=True)
-        self._loading.start()
-        self._loading.join(0.1)
-
-    def _load(self) -> None:
-        try:
-            boards.load(self._address)
-        except Exception as error:
-            self._failure, self._failed_at = (
-                f"the store needs a module that this Python lacks ({error})",
-                math.inf,
-            )
+        self._loading = Task(lambda: boards.load(address))
+        self._loading.wait(0.1)
 
     @property
     def loading(self) -> bool:
-        return self._loading.is_alive()
+        return not self._loading.done
 
     def open(self) -> bool:
         """True if the connection is a new one."""
@@ -51,7 +41,10 @@ class Connection:
             return False
         if self.loading:
             raise Lost("this host's reporter is starting")
-        self._stuck = [thread for thread in self._stuck if thread.is_alive()]
+        if self._loading.error:
+            self._failure = f"the store needs a module that this Python lacks ({self._loading.error})"
+            raise Lost(self._failure)
+        self._stuck = [attempt for attempt in self._stuck if not attempt.done]
         if time.monotonic() - self._failed_at < RETRY_AFTER or len(self._stuck) >= MOST_STUCK_CALLS:
             raise Lost(self._failure)
         self._board = self._within_deadline(lambda: boards.connect(self._address))
@@ -75,21 +68,12 @@ class Connection:
         return self._within_deadline(lambda: call(board))
 
     def _within_deadline(self, call: Callable[[], Result]) -> Result:
-        results: list[Result] = []
-        errors: list[str] = []
-
-        def attempt() -> None:
-            try:
-                results.append(call())
-            except Exception as error:  # torch and Ray each have their own
-                errors.append(f"can't be reached ({str(error).partition(chr(10))[0][:120]})")
-
-        thread = threading.Thread(target=attempt, daemon=True)
-        thread.start()
-        thread.join(DEADLINE)
-        if results:
-            return results[0]
-        self._stuck.append(thread)
+        attempt = Task(lambda: [call()])  # in a list, since None is an answer too
+        if answer := attempt.wait(DEADLINE):
+            return answer[0]
+        self._stuck.append(attempt)
         self._board, self._failed_at = None, time.monotonic()
-        self._failure = f"the store at {self._address} {errors[0] if errors else 'does not answer'}"
+        reason = str(attempt.error).partition("\n")[0][:120]
+        trouble = f"can't be reached ({reason})" if attempt.error else "does not answer"
+        self._failure = f"the store at {self._address} {trouble}"
         raise Lost(self._failure)

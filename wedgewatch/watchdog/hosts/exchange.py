@@ -222,10 +222,8 @@ class Exchange:
                 unheard=list(call.unheard),
             )
             if call.conclusion:
-                picture.mood, picture.awaits_news = (
-                    call.mood,
-                    call.conclusion.cause == causes.AWAITING_NEWS.name,
-                )
+                picture.mood = call.mood
+                picture.awaits_news = call.conclusion.cause == causes.AWAITING_NEWS.name
         else:
             picture = self._judge(own, now)[0]
         picture.news.holdouts = call.holdouts

@@ -138,10 +138,8 @@ class _Look:
             report.state, report.summary = "warning", "NVML does not answer, as on a sick GPU."
             report.notes.append(gpu_trouble)
         elif report.state == "ok" and not self.loads and not any(p.dumps for p in evidence.processes):
-            report.state, report.summary = (
-                "unknown",
-                "Its stacks can't be read, so only its states are known.",
-            )
+            report.state = "unknown"
+            report.summary = "Its stacks can't be read, so only its states are known."
             report.notes += unread[:1]
         if verdict.severity != "ok":
             if earlier and earlier.episode:

@@ -12,6 +12,7 @@ from wedgewatch.collectors.jobs import host_folders
 from wedgewatch.collectors.jobs.run_folder import LiveJob
 from wedgewatch.evidence import causes
 from wedgewatch.evidence.base import InputError
+from wedgewatch.evidence.verdict import Verdict
 from wedgewatch.recorder import layout
 from wedgewatch.watchdog import episodes, policy, sight, state_file
 from wedgewatch.watchdog.agent import claim, contact
@@ -51,7 +52,7 @@ class JobCheck:
         key, user = f"{job.owner}:{job.rings[0].path.stem}", host_folders.user_name(job.owner)
         self.report = report = JobReport(key=key, name=job.name, user=user, hooks=True, ended=self._ended)
         verdict = replace(self._look.verdict)
-        acts.judge_as(report, verdict, self._look.evidence, self._request)
+        self._judge_as(verdict)
         self._work_is_left = self._ended and self._look.work_is_left
         if self._ended and not verdict.alarm:
             asked_to_end = any(ring.words[layout.CLOSING_AT] for ring in job.rings)
@@ -60,6 +61,13 @@ class JobCheck:
             report.summary = f"It has ended, {'wedged' if wedged else 'with work pending'}.{last}"
             unwell = wedged or verdict.wedged or (self._work_is_left and not asked_to_end)
             report.state = verdict.severity = "warning" if unwell else "ok"
+
+    def _judge_as(self, verdict: Verdict) -> None:
+        acts.judge_as(self.report, verdict, self._look.evidence, self._request)
+
+    def _patience_ends(self) -> float:
+        """When to stop waiting for the agent."""
+        return time.monotonic() + min(AGENT_NEEDS, (self._request.deadline - time.monotonic()) / 3)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -71,9 +79,8 @@ class JobCheck:
     def _token(self) -> str:
         """What ends the name of the specimen that this job has, or is to get."""
         episode = next(iter(self._state.open.values()), self._state.ended_in if self._ended else None)
-        remembered = (
-            self._earlier.token if self._earlier and self._earlier.alarm else ""
-        )  # if the state is lost
+        # For when the state is lost.
+        remembered = self._earlier.token if self._earlier and self._earlier.alarm else ""
         return episode.id if episode else remembered or self._job.rings[0].path.stem[-8:]
 
     def _captured(self) -> str | None:
@@ -87,10 +94,8 @@ class JobCheck:
 
     def may_be_cleared(self) -> bool:
         last_sign = max(ring.time_of(layout.HEARTBEAT) for ring in self._job.rings)
-        settled = time.monotonic() - last_sign > SETTLED_AFTER and not contact.has_agent(
-            self._job.rings[0].path
-        )
-        return self._ended and settled and not self._request.settings.dry_run
+        settled = self._ended and time.monotonic() - last_sign > SETTLED_AFTER
+        return settled and not (self._request.settings.dry_run or contact.has_agent(self._job.rings[0].path))
 
     def remove_if_spent(self) -> bool:
         spent = bool(self._captured()) or not (self._work_is_left or self._state.open or self._state.ended_in)
@@ -102,7 +107,7 @@ class JobCheck:
     def await_agent(self) -> None:
         """Gives the agent a moment to raise its alarm, or to come back if it was killed."""
         job, waited = self._job, False
-        until = time.monotonic() + min(AGENT_NEEDS, (self._request.deadline - time.monotonic()) / 3)
+        until = self._patience_ends()
         while self._should_have_agent and time.monotonic() < until:
             if claim.is_watched(job) and (
                 not self.report.alarm or state_file.read(state_file.find(job)).open
@@ -132,7 +137,7 @@ class JobCheck:
             missing = [*evidence.missing, *[f"GPU samples: {trouble}"] * bool(trouble)]
             self._look = Look(replace(evidence, gpus=samples, missing=missing))
             self._gpus_decided = self._look.verdict.severity != "critical"
-            acts.judge_as(self.report, replace(self._look.verdict), self._look.evidence, self._request)
+            self._judge_as(replace(self._look.verdict))
 
     def follow_episodes(self) -> None:
         job, report = self._job, self.report
@@ -147,23 +152,19 @@ class JobCheck:
         if state.open and not (self._ended or self._gpus_decided or is_well):
             told = next(iter(state.open.values())).verdict
             if not own.alarm or Gist.of(told) != Gist.of(own):
-                acts.judge_as(
-                    report, replace(told, stalled_for=own.stalled_for), self._look.evidence, self._request
-                )
+                self._judge_as(replace(told, stalled_for=own.stalled_for))
             report.alarms = {
                 name: (each.started, state.verdict_of(each)) for name, each in state.open.items()
             }
             others = list(state.open.items())[1:]
             report.notes += [f"Replica {name} is wedged too: {each.verdict.summary}" for name, each in others]
         elif own.alarm and not sight.is_whole(job, self._look):
-            acts.judge_as(
-                report, replace(own, alarm=False, severity="ok"), self._look.evidence, self._request
-            )
+            self._judge_as(replace(own, alarm=False, severity="ok"))
         elif state.slow.episode and is_watched and own.verdict == "healthy" and not own.alarm:
             told = state.slow.episode.verdict  # the agent has watched for longer than one look reaches back
             lines = [line for line in own.warnings if "steadily late" not in line]
             slow = replace(own, severity="warning", warnings=[told.summary, *lines])
-            acts.judge_as(report, slow, self._look.evidence, self._request)
+            self._judge_as(slow)
         if report.alarm or self._ended:
             report.episode = next((each.started for each in state.open.values()), None)
             report.episode = report.episode or (self._earlier and self._earlier.episode) or time.monotonic()
@@ -197,7 +198,7 @@ class JobCheck:
         if not (agent_will or self._captured()):
             rings = self._job.rings if self._trusted else []
             acts.take_specimen(report, self._look.evidence, rings, folder, self._request, self._token)
-        until = time.monotonic() + min(AGENT_NEEDS, (self._request.deadline - time.monotonic()) / 3)
+        until = self._patience_ends()
         while agent_will and self._state.to_announce and time.monotonic() < until:  # it is writing one
             time.sleep(0.1)
             self._state = state_file.read(state_file.find(self._job))

@@ -1,6 +1,5 @@
 """What one check leaves for the next. Its file is also the lock that keeps checks from piling up."""
 
-import fcntl
 import os
 import time
 import zlib
@@ -9,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from wedgewatch import debug
+from wedgewatch.watchdog.agent import contact
 from wedgewatch.watchdog.monitor.results import Outcome
 
 FORGOTTEN_AFTER = 8 * 24 * 3600.0  # the note of a command line that is no longer used
@@ -36,14 +36,12 @@ class Memory:
     def _lock(self, deadline: float) -> int:
         while True:
             descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            with debug.suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if os.fstat(descriptor).st_nlink:  # or else its last holder has just removed it
-                    return descriptor
+            is_locked = contact.lock_file(descriptor, deadline)
+            if is_locked and os.fstat(descriptor).st_nlink:  # or else its last holder has just removed it
+                return descriptor
             os.close(descriptor)
-            if time.monotonic() > deadline:
+            if not is_locked:
                 raise Busy
-            time.sleep(0.02)
 
     def keep(self, outcome: Outcome) -> None:
         """And lets the next check in. A healthy host leaves no file."""

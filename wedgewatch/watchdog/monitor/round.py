@@ -65,14 +65,6 @@ def _send(changes: list[news.Change], request: Request, held: Sequence[int]) -> 
     by_job: dict[str, list[news.Change]] = {}
     for change in changes:
         by_job.setdefault(change.job.key, []).append(change)
-    workers = [
-        Worker(
-            "a notification",
-            partial(news.notify, own, request.settings, request.deadline),
-            str,
-            request.deadline,
-            held,
-        )
-        for own in by_job.values()
-    ]
+    tasks = (partial(news.notify, own, request.settings, request.deadline) for own in by_job.values())
+    workers = [Worker("a notification", task, str, request.deadline, held) for task in tasks]
     return [line for worker in workers for line in (*worker.results(), worker.problem) if line]

@@ -104,11 +104,8 @@ def revise(folder: Path, evidence: Evidence) -> None:
         (folder / name).unlink(missing_ok=True)
     specimen.write(folder, evidence)
     current = {specimen.process_file(folder, "rings", process) for process in evidence.processes}
-    for path in {
-        *folder.glob("rings/*.json"),
-        *folder.glob("stacks/*.json"),
-        *folder.glob("children/*"),
-    } - current:
+    earlier = {*folder.glob("rings/*.json"), *folder.glob("stacks/*.json"), *folder.glob("children/*")}
+    for path in earlier - current:
         path.unlink()
     write_verdict(folder, evidence)
 

@@ -1,6 +1,5 @@
 """Has the GPUs of a wedge dump their state, under `gpu_core_dump`, and puts the files into the specimen."""
 
-import fcntl
 import glob
 import os
 import shutil
@@ -23,6 +22,7 @@ from wedgewatch.evidence.base import InputError
 from wedgewatch.evidence.probes import CoreDump
 from wedgewatch.evidence.verdict import Verdict
 from wedgewatch.recorder.layout import CORE_DUMP_PREFIX
+from wedgewatch.watchdog.agent import contact
 from wedgewatch.watchdog.background import Task
 
 LIMIT = 60.0  # seconds, for all the dumps of one wedge
@@ -60,10 +60,8 @@ def take(folder: Path, rings: Sequence[RingFile], within: float = LIMIT) -> list
     deadline = time.monotonic() + within
     path = min(ring.path for ring in rings).with_suffix(".core-lock")
     with open(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644), "rb") as turn:
-        while not _try_lock(turn.fileno()):
-            if time.monotonic() > deadline:
-                return _recorded(folder)
-            time.sleep(_POLL)
+        if not contact.lock_file(turn.fileno(), deadline):
+            return _recorded(folder)
         done = _recorded(folder)
         tasks = {
             ring: Task(partial(_dump, ring, folder, deadline))
@@ -75,14 +73,6 @@ def take(folder: Path, rings: Sequence[RingFile], within: float = LIMIT) -> list
             done.append(dump or CoreDump(ring.id, problem=str(task.error or "the disk does not answer")))
         specimen.write_json(folder / specimen.CORE_DUMPS, done)
         return done
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _recorded(folder: Path) -> list[CoreDump]:

@@ -81,9 +81,7 @@ def sweep_folder(settings: Settings, at_any_cost: bool = False) -> list[str]:
     in_use = {
         contact.receivers_of_run(job.folder, ring.status.launcher) for job in jobs for ring in job.rings
     }
-    for path in (
-        set(settings.run_dir.glob(f"run-*{contact.RECEIVERS_SUFFIX}")) - in_use
-    ):  # its `run` was killed
+    for path in set(settings.run_dir.glob(f"run-*{contact.RECEIVERS_SUFFIX}")) - in_use:  # of a killed `run`
         with debug.suppress(OSError):
             if time.time() - path.lstat().st_mtime > ORPHANED_AFTER:
                 path.unlink()
@@ -135,12 +133,9 @@ def _remove_debris(folder: Path) -> None:
             if info.st_uid != os.geteuid():
                 continue
             age = time.time() - info.st_mtime
-            if (path == ring and info.st_size < layout.file_size(0)) or (
-                path.suffix == layout.DRAFT_SUFFIX and age > 1
-            ):
-                with open(
-                    path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
-                ) as file:
+            is_cut_short = path == ring and info.st_size < layout.file_size(0)
+            if is_cut_short or (path.suffix == layout.DRAFT_SUFFIX and age > 1):
+                with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                     if not layout.is_locked(file.fileno()):
                         path.unlink()
             elif age > ORPHANED_AFTER and not ring.exists():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from wedgewatch.analyzers.job.job import STOPPED_AFTER
 from wedgewatch.collectors.jobs.run_folder import LiveJob, RunFolder
 from wedgewatch.collectors.specimens import specimen
 from wedgewatch.evidence import causes
@@ -18,7 +19,6 @@ from wedgewatch.watchdog.judge import OPS_IN_A_LOOK, Clock, Look, duration
 from wedgewatch.watchdog.specimens import capture
 
 QUIET_FOR = 2.0  # seconds with no progress, at the least
-STOPPED_COUNTS_AFTER = 2.0  # seconds of silence, before which a stopped process raises no alarm
 
 
 @dataclass
@@ -104,12 +104,8 @@ def confirm(job: LiveJob, case: Case, first: Look, measured: Evidence) -> Decisi
     if reason := reason or objection(job, last, case) or _change(first, last, measured):
         return Decision(False, reason, verdict if last.verdict.alarm else last.verdict, measured)
     if is_final(verdict):
-        return Decision(
-            True,
-            f"the {'deadlock' if verdict.verdict == 'deadlock' else 'death'} is proven",
-            verdict,
-            measured,
-        )
+        what = "deadlock" if verdict.verdict == "deadlock" else "death"
+        return Decision(True, f"the {what} is proven", verdict, measured)
     if (age := _alarm_age(last, case)) < case.stop_after:
         return Decision(False, "the full evidence proves less than the rings alone", verdict, measured)
     # A rank that has just finished compiling or computing looks stuck for a moment.
@@ -159,7 +155,7 @@ def _alarm_age(look: Look, case: Case) -> float:
     if look.verdict.trigger == "progress_clock":
         return min([max((c.overdue for c in _clocks(look) if c.overdue is not None), default=0.0), *lasted])
     stopped = [
-        recording.seen_at - recording.heartbeat - STOPPED_COUNTS_AFTER
+        recording.seen_at - recording.heartbeat - STOPPED_AFTER
         for process in look.evidence.processes
         if process.id in look.verdict.culprit_ids and look.cause is causes.STOPPED
         if (recording := process.recording) and recording.heartbeat

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from wedgewatch.collectors.jobs import host_news, run_folder
 from wedgewatch.collectors.jobs.run_folder import LiveJob
 from wedgewatch.collectors.specimens import specimen as specimens
-from wedgewatch.evidence.text import printable
+from wedgewatch.evidence.text import first_few, printable
 from wedgewatch.recorder import layout
 from wedgewatch.recorder.settings import Settings
 from wedgewatch.watchdog import background, policy, wording
@@ -22,7 +22,6 @@ from wedgewatch.watchdog.stopping.process_tree import Identity, ProcessTree
 from wedgewatch.watchdog.stopping.rules import Decision, find_again
 
 EXIT_CODE = 75  # EX_TEMPFAIL
-STOPPING = "STOPPING"
 AT_STOP = "at-stop"  # within the alarm's specimen: the evidence on which the job was stopped
 SECONDS_TO_DIE = 5.0
 DISK_DEADLINE = 10.0
@@ -94,7 +93,7 @@ def carry_out(
     if not pids:
         report(f"job {job.name} is not stopped: none of its processes may be signalled from here.")
         return False
-    lead, send = ("dry run: would stop", "would send") if settings.dry_run else (STOPPING, "sending")
+    lead, send = ("dry run: would stop", "would send") if settings.dry_run else ("STOPPING", "sending")
     report(
         f"{lead} job {job.name}, as {decision.reason}: {wording.headline(decision.verdict)}",
         *(f"  {line}" for line in wording.both_sides(decision.verdict)),
@@ -194,5 +193,4 @@ def _end(
 
 
 def _pids(pids: list[int]) -> str:
-    more = f" and {len(pids) - _MOST_PIDS} more" if len(pids) > _MOST_PIDS else ""
-    return f"pid{'s' if len(pids) > 1 else ''} {', '.join(map(str, pids[:_MOST_PIDS]))}{more}"
+    return f"pid{'s' if len(pids) > 1 else ''} {first_few(pids, _MOST_PIDS)}"
