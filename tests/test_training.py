@@ -136,7 +136,8 @@ RESTARTED = """
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that a stop lasts for several probes
         if attempt < 2 and rank == attempt:
             dist.barrier()
-        dist.all_reduce(torch.ones(1))
+        # torch 2.6 deadlocks in destroy_process_group if gloo's thread is left to free the tensor.
+        dist.all_reduce(kept := torch.ones(1))
         print("finished attempt", attempt, flush=True)
         dist.destroy_process_group()
     def probe():
