@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import urllib.parse
 import urllib.request
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -33,12 +34,38 @@ def get(url, timeout=5):
 
 def rotation():
     rows = csv.DictReader(get("http://127.0.0.1:8404/;csv").splitlines())
-    return {row["svname"] for row in rows if row["svname"] in HOSTS and row["check_status"] == "L7OK"}
+    return {row["svname"] for row in rows if row["svname"] in HOSTS and row["status"].startswith("UP")}
+
+
+def ask_prometheus(path, **parameters):
+    answer = get(f"http://127.0.0.1:9090/api/v1/{path}?{urllib.parse.urlencode(parameters)}")
+    return json.loads(answer)["data"] if answer else {"result": []}
 
 
 def query(expression):
-    answer = get(f"http://127.0.0.1:9090/api/v1/query?query={urllib.parse.quote(expression)}")
-    return json.loads(answer)["data"]["result"] if answer else []
+    return ask_prometheus("query", query=expression)["result"]
+
+
+def dashboard_shows():
+    """Runs each query of the dashboard as Grafana would. Gives the latest values, by the panel's title."""
+    dashboard = json.loads((EXAMPLES / "grafana.json").read_text())
+    (variable,) = (each["query"] for each in dashboard["templating"]["list"] if each["name"] == "job")
+    metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable).groups()
+    (job,) = ask_prometheus(f"label/{label}/values", **{"match[]": metric})
+    shown, last_minute = {}, {"start": time.time() - 60, "end": time.time(), "step": 1}
+    for panel in dashboard["panels"]:
+        (target,) = panel["targets"]
+        expression = target["expr"].replace("$job", job).replace("$__range", "1h")
+        if target.get("instant"):
+            series = query(expression)
+        else:
+            series = ask_prometheus("query_range", query=expression, **last_minute)["result"]
+        labels = set(re.findall(r"{{(\w+)}}", target.get("legendFormat", "")))
+        for options in (each["options"] for each in panel.get("transformations", ())):
+            labels.update(options.get("include", {}).get("names", ()), options.get("indexByName", ()))
+        assert all(labels <= each["metric"].keys() for each in series), panel["title"]
+        shown[panel["title"]] = sorted(float((each.get("value") or each["values"][-1])[1]) for each in series)
+    return shown
 
 
 @pytest.fixture
@@ -103,11 +130,19 @@ def test_a_wedged_replica_leaves_the_rotation_pages_once_and_comes_back(start, p
     assert answering() == {healthy}
 
     poll(lambda: query('wedgewatch_culprit{rank="1"}'), "the culprit's series")
-    for panel in json.loads((EXAMPLES / "grafana.json").read_text())["panels"]:
-        series = query(panel["targets"][0]["expr"].replace("$job", ".*").replace("$__range", "1h"))
-        assert series, panel["title"]
-        for table in panel.get("transformations", ()):
-            assert set(table["options"]["include"]["names"]) <= series[0]["metric"].keys()
+    poll(lambda: dashboard_shows()["Pending requests"] == [0, 1], "the request that waits")
+    shown = dashboard_shows()
+    well, stalled = shown.pop("Time without progress")
+    assert well < 1 < stalled
+    assert shown == {
+        "Wedged now": [1],
+        "Warnings now": [0],
+        "Not fully watched": [0],
+        "Stops in this period": [0],
+        "Open alarms": [1],
+        "Culprits": [1],
+        "Pending requests": [0, 1],
+    }
 
     assert first.wait(90) == 75
     replica("a")
@@ -116,6 +151,8 @@ def test_a_wedged_replica_leaves_the_rotation_pages_once_and_comes_back(start, p
     assert [(page["status"], len(page["alerts"])) for page in pages] == [("firing", 1), ("resolved", 1)]
     assert pages[0]["commonLabels"].items() >= {"job_name": "replica", "instance": "127.0.0.2:9464"}.items()
     assert [each["value"][1] for each in query("sum(wedgewatch_stops_total)")] == ["1"]
+    shown = dashboard_shows()
+    assert (shown["Wedged now"], shown["Open alarms"], round(*shown["Stops in this period"])) == ([0], [], 1)
     (group,) = json.loads(cli("incidents", tmp_path / "specimens", "--json").stdout)["groups"]
     assert (group["count"], group["cause"]) == (1, "stopped")
 
