@@ -1,13 +1,18 @@
 """A job that loses its rings or a process, or replaces its program, leaves nothing open."""
 
+import os
+import re
 import signal
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 from agent_jobs import NEWS, RUN, check, metric, news, program, recover, start, wedge
 
 import wedgewatch
 from wedgewatch.analyzers.job.clock import SHUTDOWN_GRACE
+from wedgewatch.analyzers.job.job import Job
 
 IN_THE_BACKGROUND = "ww.install(); threading.Thread(target=serve, daemon=True).start(); await_flag('go'); "
 
@@ -118,3 +123,26 @@ def test_progress_after_a_reload_ends_the_grace_of_a_shutdown(launch):
     wedge(job)
     recover(job)
     assert time.monotonic() - signalled_at < SHUTDOWN_GRACE
+
+
+@pytest.mark.skipif(
+    tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 15),
+    reason="the kernel forgets how a process ended once it is reaped",
+)
+def test_a_killed_rank_is_named_though_the_agent_sees_all_the_deaths_at_once(launch):
+    job = launch("ww.set_pending(1); flag(rank); forever()", 3, stall_after=600)
+    job.await_flag(0, 1, 2)
+    agent = job.agent()
+
+    def handles():
+        return sum("pidfd" in os.path.realpath(each) for each in Path(f"/proc/{agent.pid}/fd").iterdir())
+
+    job.poll(lambda: handles() >= 3, "the agent to follow each rank")
+    ranks = [psutil.Process(job.pid(n)) for n in range(3)]
+    agent.suspend()
+    for each, number in zip(ranks, (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM), strict=True):
+        each.send_signal(number)
+    job.poll(lambda: all(p.gone for p in Job(job.evidence()).ranks), "their end")
+    agent.resume()
+    verdict = job.alarm()
+    assert (verdict.verdict, verdict.culprits) == ("dead_rank", [1])

@@ -92,7 +92,14 @@ def test_a_rank_that_ended_after_failing_against_a_dead_one_is_not_blamed():
 
 @pytest.mark.parametrize(
     ("signal", "gone_for", "expected"),
-    [("SIGKILL", 1.1, (causes.KILLED, [1])), ("SIGKILL", 0.5, None), ("SIGTERM", 1.1, None), ("", 1.1, None)],
+    [
+        ("SIGKILL", 1.1, (causes.KILLED, [1])),
+        ("SIGKILL", 1.0, (causes.KILLED, [1])),
+        ("SIGABRT", 1.0, None),
+        ("SIGKILL", 0.5, None),
+        ("SIGTERM", 1.1, None),
+        ("", 1.1, None),
+    ],
 )
 def test_where_no_op_fails_the_rank_whose_death_made_the_launcher_act_is_named(signal, gone_for, expected):
     ranks = [rank(n, state="gone", heartbeat=NOW - 1.2) for n in range(3)]
@@ -102,6 +109,18 @@ def test_where_no_op_fails_the_rank_whose_death_made_the_launcher_act_is_named(s
         )
     found = waits(ranks, *(host(n, "gone") for n in range(3)))
     assert answer(deaths.find(found, [clock(found)])) == expected
+
+
+@pytest.mark.parametrize("read_last", range(3))
+def test_the_order_of_deaths_does_not_depend_on_the_order_in_which_rings_were_read(read_last):
+    ranks = [
+        rank(n, state="gone", heartbeat=NOW - 1.2, seen_at=NOW + 0.2 * (n == read_last)) for n in range(3)
+    ]
+    for each in ranks:
+        signal, went_at = ("SIGSEGV", NOW - 1.1) if each.rank == 1 else ("SIGTERM", NOW - 1.0)
+        each.status.exit_signal, each.status.gone_for = signal, each.recording.seen_at - went_at
+    found = waits(ranks, *(host(n, "gone") for n in range(3)))
+    assert answer(deaths.find(found, [clock(found)]))[1] == [1]
 
 
 def test_ranks_whose_ops_keep_finishing_are_in_a_livelock():

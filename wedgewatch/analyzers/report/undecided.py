@@ -364,7 +364,7 @@ def _stacks(waits: Waits) -> _Words | None:
 
 def _no_complaint(waits: Waits) -> _Words | None:
     job, evidence = waits.job, waits.job.evidence
-    shown = evidence.known_stalled or evidence.logged or evidence.gpus or evidence.ras
+    shown = evidence.known_stalled or evidence.logged or evidence.gpus or evidence.ras or evidence.findings
     if shown or evidence.pending is not None or any(process.known for process in job.processes):
         return None
     seen = "nothing here is a sign of a hang, but a job that hangs logs nothing until a timeout passes"

@@ -155,7 +155,7 @@ def _first_on_their_hosts(job: Job) -> list[ProcessView]:
 
 def _gone_for(process: ProcessView) -> float:
     seen = process.status.gone_for
-    return process.age(process.last_sign) if seen is None else seen
+    return process.last_moment.ago if seen is None else seen + process.read_ago
 
 
 def _was_terminated(process: ProcessView) -> bool:
@@ -175,6 +175,13 @@ def _ended_the_job(job: Job, candidates: list[ProcessView]) -> set[ProcessView]:
     seen = [p for p in job.ranks if p.status.gone_for is not None]
     first_terminated = max(map(_gone_for, filter(_was_terminated, seen)), default=math.inf)
     early = {p for p in seen if _gone_for(p) > first_terminated + DEATHS_AT_ONCE}
+    # A busy watcher sees all the deaths together. A launcher sends SIGKILL only long after its SIGTERM,
+    # and the kernel sends it at once only to the child of a process that has ended.
+    others = [p for p in job.ranks if not _was_terminated(p)]
+    if len(others) == 1 and (odd := others[0]) in seen and odd.status.exit_signal == "SIGKILL":
+        is_orphan = any(p.gone and p.info.pid and p.info.pid == odd.info.parent_pid for p in job.processes)
+        if not is_orphan and _gone_for(odd) >= first_terminated - DEATHS_AT_ONCE:
+            early.add(odd)
     return set(filter(_has_a_fate_of_its_own, early.intersection(candidates)))
 
 
@@ -239,10 +246,8 @@ def _lost_by_a_server(job: Job, candidates: list[ProcessView], closings: list[fl
         signalled = not _has_a_fate_of_its_own(process) and any(
             0 <= went.ago - ago < MISSED_AFTER for ago in closings
         )
-        seen = process.status.gone_for
-        gone_by = (
-            went.later_by(HEARTBEAT_PERIOD) if seen is None else went._replace(ago=seen + process.read_ago)
-        )
+        was_seen = process.status.gone_for is not None
+        gone_by = went._replace(ago=_gone_for(process)) if was_seen else went.later_by(HEARTBEAT_PERIOD)
         outlived = any(surely_before(gone_by, other.last_moment, by=OUTLIVED_BY) for other in parts)
         return outlived and not (process.left_cleanly or follows or signalled)
 

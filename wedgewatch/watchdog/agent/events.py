@@ -63,10 +63,11 @@ class Events:
             time.sleep(seconds)
             return False
         ready = [descriptor for descriptor, _ in self._poll.poll(1000 * seconds)]
+        now = time.monotonic()  # deaths that are seen together have no order
         for descriptor in ready:
             if ring := self._handles.pop(descriptor, None):
                 status = processes.status_of(ring.status.pid, ring.status.start_ticks)
-                self.deaths[ring.id] = Death(_once_reaped(descriptor) or status, time.monotonic())
+                self.deaths[ring.id] = Death(_once_reaped(descriptor) or status, now)
                 self._poll.unregister(descriptor)
                 os.close(descriptor)
             else:
