@@ -37,7 +37,6 @@ from wedgewatch.recorder.ring import Ring
 from wedgewatch.recorder.spells import Spells
 from wedgewatch.recorder.tables import Tables
 
-THREAD_NAME = "wedgewatch"
 _DEVICE_PART = "reading NCCL's status"
 FROZEN_AFTER = 1.25  # seconds between two heartbeats
 FRAMES_KEPT = 20  # at each end of a stack
@@ -240,7 +239,7 @@ def _threads(tables: Tables) -> dict[str, Any]:
     # `threading.enumerate` takes a lock that the served program takes too.
     threads = list(vars(threading)["_active"].values())
     stacks, raised = [], []
-    threads = [t for t in threads if t.ident in frames and t.name != THREAD_NAME]
+    threads = [t for t in threads if t.ident in frames]
     on_gpu = bool(tables.ring.status.get("gpu_uuids"))
     known = [t for t in threads if t.native_id in lanes or t.native_id == os.getpid()]
     syncing = [t for t in threads if on_gpu and t not in known and _callee(frames[t.ident]) == "synchronize"]

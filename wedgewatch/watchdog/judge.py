@@ -235,10 +235,9 @@ class Look:
             look = self._narrowed_to(name, replica_of)
             culprits = {each for each in look.verdict.culprit_ids if each in replica_of}
             own_stall = look.verdict.trigger == "progress_clock" and not culprits
-            if look.verdict.alarm and (
-                own_stall or any(replica_of[each] == name for each in culprits - blamed)
-            ):
-                looks[name if name in looks else ""] = look
+            own_culprit = any(replica_of[each] == name for each in culprits - blamed)
+            if look.verdict.alarm and (own_stall or own_culprit):
+                looks[name if name in looks else ""] = look  # a stage's alarm is the job's
                 blamed |= culprits
             elif name in looks and not look.verdict.alarm:
                 looks[name] = look
@@ -257,8 +256,8 @@ class Look:
         placed = (replace(p, replica=p.replica or replica_of.get(p.id, "")) for p in self.evidence.processes)
         look = Look(replace(self.evidence, processes=[_with_work_of(process, own) for process in placed]))
         while look.verdict.alarm:
-            wedged = {replica_of.get(culprit, own) for culprit in look.verdict.culprit_ids}
-            apart = wedged - look._tied_to(own, replica_of)
+            others = {replica_of.get(culprit, own) for culprit in look.verdict.culprit_ids} - {own}
+            apart = others - look._tied_to(own, replica_of) if others else others
             rest = [process for process in look.evidence.processes if replica_of.get(process.id) not in apart]
             if len(rest) == len(look.evidence.processes):
                 break
@@ -287,9 +286,8 @@ class Look:
         tied, found = set[str](), {own}
         while found:
             tied |= found
-            found = {
-                other for replica in found for each in concerns[replica] for other in parts_in[each]
-            } - tied
+            reached = {each for replica in found for each in concerns[replica]}
+            found = {replica for each in reached for replica in parts_in[each]} - tied
         return tied
 
 
