@@ -6,9 +6,9 @@ pattern, which is stored once, and about which a question is answered once.
 
 import struct
 from array import array
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import accumulate, chain, compress, count, repeat
 from operator import attrgetter, getitem, iadd, itemgetter
 from typing import Any, NamedTuple, TypeVar, overload
@@ -94,9 +94,11 @@ class Table(Sequence[Row]):
 
     def split(self, key: Callable[[Row], Key]) -> "dict[Key, Table[Row]]":
         """The rows that have each key. The key may read no varying field."""
-        parts = defaultdict[Key, list[int]](list)
-        deque(map(list.append, self.derive(lambda row: parts[key(row)]), self._places), maxlen=0)
-        return {own: Table(self._columns, packed(places)) for own, places in parts.items()}
+        numbers = defaultdict[Key, int](count().__next__)
+        part_of = tuple(numbers[key(row)] for row in self._columns.examples)
+        places = self._places if isinstance(self._places, range) else tuple(self._places)
+        parts = _sort_into_parts(places, _take(self._columns.patterns, places), part_of)
+        return {own: Table(self._columns, parts[n]) for own, n in numbers.items() if n in parts}
 
     def _row(self, place: int) -> Row:
         row: Row = self._columns.row(
@@ -158,9 +160,21 @@ def _take(values: Any, places: Sequence[int]) -> tuple[Any, ...]:
     return itemgetter(*places)(values)  # type: ignore[no-any-return]
 
 
+@lru_cache(maxsize=64)
+def _sort_into_parts(
+    places: Sequence[int], patterns: Sequence[int], part_of: Sequence[int]
+) -> dict[int, Sequence[int]]:
+    """The places in each part. Ranks that run the same loop have their patterns in the same order."""
+    parts = defaultdict[int, list[int]](list)
+    for place, pattern in zip(places, patterns, strict=True):
+        parts[part_of[pattern]].append(place)
+    return {part: packed(own) for part, own in parts.items()}
+
+
 def _numbers(values: list[Any]) -> _Column:
     formats = "d" if isinstance(next(value for value in values if value is not None), float) else "IQq"
-    if (numbers := packed(values, formats)) is not values:
+    # What is absent is mostly the end of the latest op, which `packed` would come to last.
+    if values[-1] is not None and (numbers := packed(values, formats)) is not values:
         return _Column(numbers)
     known = packed([value or 0 for value in values], formats)
     return _Column(known, None, bytes([value is None for value in values]))

@@ -124,8 +124,8 @@ class _PlayInOrder:
         while may_go_on:
             for step in (program := may_go_on.pop()):
                 meeting = step if step >= 0 else ~step
-                missing[meeting] -= 1
-                if not missing[meeting]:
+                missing[meeting] = left = missing[meeting] - 1
+                if not left:
                     may_go_on += waiting.pop(meeting, ())
                 elif step >= 0:
                     waiting[meeting].append(program)
