@@ -351,3 +351,11 @@ def test_the_ranks_of_the_only_replica_that_stands_in_a_replay_are_named(gpu_job
     text = text.replace("ww.set_pending(0)", "ww.set_pending(0, rank // 2); forever()")
     verdict = gpu_job(text, ranks=4).alarm(complete=True)
     assert answer(verdict) == ("deadlock", "graph_replay", [0, 1], "critical")
+
+
+def test_a_gpu_that_stalls_the_other_replicas_too_gets_the_one_alarm(gpu_job):
+    body = "    if step == 2 and rank == 1:\n        flags.wait(0, at_least=1)\n    dist.all_reduce(t); t[0].item()"
+    set_up = "ww.install(replica=rank); flags = gpulab.Flags()"
+    job = gpu_job(LOOP.format(kernel=ENDLESS, set_up=set_up, steps=5, body=body), 3)
+    verdict = job.alarm(True)
+    assert (verdict.cause, verdict.culprits, len(job.specimens())) == ("device", [1], 1), job.log

@@ -1,5 +1,6 @@
 """Explains a replica that produces nothing, when no mismatch, death, stop or cycle does."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from wedgewatch.analyzers.job.clock import Clock
@@ -23,6 +24,31 @@ from wedgewatch.evidence.history import COMMUNICATION
 
 
 def explain(waits: Waits, clock: Clock) -> Finding:
+    """Explains a replica's stall. If none of its ranks is to blame, one that shares their ops may be."""
+    finding = _explain(waits, clock)
+    if finding.cause.kind == "deadlock" and not finding.culprits:
+        tied = _with_partners(waits, clock.processes)
+        wider = (
+            _explain(waits, replace(clock, processes=tied)) if len(tied) > len(clock.processes) else finding
+        )
+        return wider if wider.culprits else finding
+    return finding
+
+
+def _with_partners(waits: Waits, processes: list[ProcessView]) -> list[ProcessView]:
+    """These, and all that unfinished ops on the GPUs tie them to."""
+    streams, tied, known, met = waits.streams, list(processes), set(processes), set[object]()
+    for process in tied:  # it grows
+        for stream in streams.of.get(process, {}).values():
+            is_open = stream.known_finished < stream.enqueued
+            if is_open and (meeting := streams.meeting_of(stream)) not in met:
+                met.add(meeting)
+                tied += [member for member in streams.members(stream) if member not in known]
+                known.update(streams.members(stream))
+    return tied
+
+
+def _explain(waits: Waits, clock: Clock) -> Finding:
     """Follows the replica's waits to their ends, and explains the first kind of end that fits."""
     stall = _Stall(waits, clock)
     finding = (
