@@ -265,10 +265,8 @@ class Streams:
         return stream.view if kind == "collective" else (stream.view, ends if kind == "send" else ends[::-1])
 
     def _streams_of(self, process: ProcessView) -> Iterator[Stream]:
-        recording, current = (
-            process.recording,
-            not (process.silent or (process.shows.timeline and process.gone)),
-        )
+        recording = process.recording
+        current = not (process.silent or (process.shows.timeline and process.gone))
         views = {
             g.name: view for g in recording.groups if (view := self.job.view(process, g.name)) in self.views
         }
