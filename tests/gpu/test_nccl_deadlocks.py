@@ -129,13 +129,14 @@ def test_a_cycle_through_a_send_that_may_have_been_buffered_waits_for_the_progre
     assert (verdict.cause, verdict.culprits, verdict.confidence) == ("cycle", [0, 1], "likely")
 
 
+ALL_REDUCE = "dist.all_reduce(t)"
 THROUGH_GLOO = """
 control, flag_ = dist.new_group(backend="gloo"), torch.zeros(1)
 dist.all_reduce(t)
 t[0].item()
 if rank:
     {before}
-    dist.all_reduce(t)  # op
+    {op}  # op
     {between}
 dist.barrier(control)
 if not rank:
@@ -145,31 +146,37 @@ t[0].item()
 
 
 @pytest.mark.parametrize(
-    ("sync", "severity"),
+    ("sync", "confidence", "severity"),
     [
-        ("torch.cuda.current_stream().record_event().synchronize()", "critical"),
-        ("torch.cuda.current_stream().synchronize()", "critical"),
-        ("t[0].item()", "warning"),
+        ("torch.cuda.current_stream().record_event().synchronize()", "proven", "critical"),
+        ("torch.cuda.current_stream().synchronize()", "proven", "critical"),
+        ("t[0].item()", "likely", "warning"),
     ],
 )
-def test_a_cycle_through_a_sync_that_names_no_op_is_found_once_it_has_lasted(gpu_job, sync, severity):
-    job = gpu_job(THROUGH_GLOO.format(before="pass", between=sync), stall_after=3)
+def test_a_cycle_through_a_sync_and_gloo_is_found_without_a_feed(gpu_job, sync, confidence, severity):
+    job = gpu_job(THROUGH_GLOO.format(before="pass", op=ALL_REDUCE, between=sync), stall_after=3)
     verdict = job.alarm()
-    assert (verdict.cause, verdict.culprits, verdict.confidence) == ("cycle", [0, 1], "likely"), job.log
+    assert (verdict.cause, verdict.culprits, verdict.confidence) == ("cycle", [0, 1], confidence), job.log
     assert verdict.severity == severity and job.site("op") in verdict.summary
 
 
-@pytest.mark.parametrize(
-    ("before", "between"),
-    [
-        (
-            "gpulab.kernel(8000, computes=True); event = torch.cuda.Event(); event.record()",
-            "event.synchronize()",
-        ),
-        ("pass", "[(flag_.item(), time.sleep(0.01)) for _ in range(700)]"),
-    ],
-    ids=["an event behind a long kernel", "a loop that reads a tensor on the CPU"],
-)
-def test_a_wait_that_is_not_for_the_op_is_no_cycle(gpu_job, before, between):
-    job = gpu_job(THROUGH_GLOO.format(before=before, between=between), stall_after=3, action="stop")
-    assert job.wait() == 0 and "ALARM" not in job.log, job.log
+LONG_KERNEL = "gpulab.kernel(8000); "  # it spins, so samples of the GPU can't tell it from an op
+EVENT = "event = torch.cuda.Event(); event.record()"
+ON_A_SIDE_STREAM = "with torch.cuda.stream(torch.cuda.Stream()): " + ALL_REDUCE
+NOT_FOR_THE_OP = {
+    "an event before it": (LONG_KERNEL + EVENT, ALL_REDUCE, "event.synchronize()"),
+    "an event before its wait": (
+        "pass",
+        "work = dist.all_reduce(t, async_op=True)",
+        f"{LONG_KERNEL}{EVENT}; work.wait(); event.synchronize()",
+    ),
+    "another stream": ("pass", ON_A_SIDE_STREAM, LONG_KERNEL + "torch.cuda.current_stream().synchronize()"),
+    "a tensor of another stream": ("pass", ON_A_SIDE_STREAM, LONG_KERNEL + "t[0].item()"),
+    "a tensor on the CPU": ("pass", ALL_REDUCE, "[(flag_.item(), time.sleep(0.01)) for _ in range(700)]"),
+}
+
+
+@pytest.mark.parametrize(("before", "op", "between"), NOT_FOR_THE_OP.values(), ids=NOT_FOR_THE_OP)
+def test_a_wait_that_is_not_for_the_op_is_no_cycle(gpu_job, before, op, between):
+    job = gpu_job(THROUGH_GLOO.format(before=before, op=op, between=between), stall_after=3, action="stop")
+    assert job.wait() == 0 and "wedgewatch:" not in job.log, job.log

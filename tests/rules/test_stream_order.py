@@ -41,12 +41,14 @@ def test_the_ops_of_a_replay_hold_each_other_up_only_as_they_were_captured(order
     assert answer(cycles.find(waits([replay(n, **order) for n in (0, 1)], *hosts), False)) == expected
 
 
-def through_gloo(in_sync, on_gpu="waiting", in_grace=False, **recording):
-    """Rank 0 waits on gloo for rank 1, which is in a sync after an op on NCCL that rank 0 makes next."""
+def through_gloo(in_sync, on_gpu="waiting", in_grace=False, op=None, earlier=()):
+    """Rank 0 waits on gloo for rank 1, which is in a sync after an op on NCCL that rank 0 meets next."""
     barrier = replace(collective("barrier"), group="control")
+    op = replace(op or collective(), state="enqueued", ended=NOW - 29.9, stream=1)
+    channels = [Channel("0", op.kind, op.peer, entered=1)] * (op.kind != "collective")
     ranks = [
         rank(0, barrier, world=2, backend="nccl", completed=0),
-        rank(1, collective(state="enqueued"), world=2, backend="nccl", completed=0, **recording),
+        rank(1, *earlier, op, world=2, backend="nccl", completed=0, channels=channels),
     ]
     ranks[0].recording.groups[0].entered = 0
     for process in ranks:
@@ -56,25 +58,33 @@ def through_gloo(in_sync, on_gpu="waiting", in_grace=False, **recording):
     return finding and (answer(finding), finding.may_pass, finding.conclusive)
 
 
-def in_event(lasted=LONG):
-    return host(1, "waiting", sync("Event.synchronize"), lasted=lasted)
+def in_event(stream, **fields):
+    return host(1, "waiting", replace(sync("Event.synchronize"), stream=stream, **fields), lasted=LONG)
 
 
-def in_item(unmoved_for):
-    return host(1, "waiting", sync("item()"), Basis.STACK, LONG, activity="sync", unmoved_for=unmoved_for)
+def in_method(unmoved_for=LONG, name="item()"):
+    return host(1, "waiting", sync(name), Basis.STACK, LONG, activity="sync", unmoved_for=unmoved_for)
 
 
-def test_a_sync_that_has_lasted_closes_a_cycle_that_is_not_proven():
-    assert through_gloo(in_event()) == (CYCLE, False, False)
+def test_a_sync_with_the_stream_of_an_op_proves_a_cycle_and_no_other_does():
+    assert through_gloo(in_event(1)) == (CYCLE, False, True)
+    assert through_gloo(in_event(2)) is through_gloo(in_event(None)) is None
+    assert through_gloo(in_event(1, posted=NOW - 31)) is None  # another thread has posted the op since
 
 
-def test_it_is_a_warning_if_only_stacks_show_the_sync_or_nothing_shows_the_gpu():
-    assert through_gloo(in_item(LONG)) == through_gloo(in_event(), "unknown") == (CYCLE, True, False)
+@pytest.mark.parametrize(("nbytes", "expected"), [(64, None), (1 << 26, (CYCLE, False, True))])
+def test_a_send_of_which_there_is_no_count_proves_it_only_if_it_is_too_large_to_be_buffered(nbytes, expected):
+    send = Op("send", "send", "0", 1, 0, nbytes=nbytes, posted=NOW - 30, number=1)
+    assert through_gloo(in_event(1), op=send) == expected
 
 
-def test_a_sync_that_may_yet_end_closes_none():
-    assert through_gloo(in_event(lasted=5.0)) is None
-    assert through_gloo(in_item(unmoved_for=0.5)) is None
-    assert through_gloo(in_event(), "working") is None
-    assert through_gloo(in_event(), in_grace=True) is None
-    assert through_gloo(in_event(), thawed_at=NOW - 1) is None
+def test_a_tensors_method_that_has_lasted_makes_a_cycle_a_warning():
+    assert through_gloo(in_method()) == (CYCLE, True, False)
+
+
+def test_a_tensors_method_that_may_yet_return_closes_no_cycle():
+    assert through_gloo(in_method(unmoved_for=0.5)) is None
+    assert through_gloo(in_method(name="synchronize()")) is None  # of an event that the hooks don't know
+    assert through_gloo(in_method(), "working") is None
+    assert through_gloo(in_method(), in_grace=True) is None
+    assert through_gloo(in_method(), earlier=[Op("graph", "replay", posted=NOW - 40, stream=2)]) is None

@@ -64,7 +64,7 @@ class Op(Data, gc=False):
     number: int = 0  # position among all the stamps of the process
     numel: int | None = None  # from a source that counts elements and not bytes
     # For an op on a GPU: the process's own number for its stream, or 0 where that is unknown. Once such an op
-    # has `ended`, whatever is posted on that stream runs after it.
+    # has `ended`, whatever is posted on that stream runs after it. For a sync: the stream that it waits for.
     stream: int | None = None
     batched: bool = False  # it was launched together with its neighbours, and runs beside them
     replayed: bool = False  # it is part of a graph's replay, of which torch doesn't count the completed ops

@@ -85,6 +85,7 @@ DIGEST_MASK = 0xFFFFFFFF
 KINDS = ("collective", "send", "recv", "setup", "waiting", "store", "idle", "sync", "replay", "span")
 COLLECTIVE, SEND, RECV, SETUP, WAITING, STORE, IDLE, SYNC, REPLAY, SPAN = range(len(KINDS))
 BACKWARD = "backward"  # the name of a backward pass's span
+# A record with no group has a JSON list of its targets as its peer. A sync's target is a stream's number.
 KIND_MASK = 0x0F
 UNEVEN = 0x10  # sizes may differ between ranks
 DEVICE = 0x20  # the call ends when the op is enqueued

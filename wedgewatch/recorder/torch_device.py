@@ -6,16 +6,20 @@ by identity, so no stand-in is harmless. A thread that waits in one is found fro
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from wedgewatch.recorder import layout, patches, state
+from wedgewatch.recorder import layout, patches, state, torch_streams
 from wedgewatch.recorder.blocks import open_block
 from wedgewatch.recorder.patches import Function
 
 PART = "stamping host syncs"
+MOST_EVENTS = 256
 
 _devices_with_ops: set[int] = set()
+_recorded: dict[
+    int, tuple[int, int | None]
+] = {}  # by an event's id: the last stamp before it, and its stream
 
 
 def note_gpu(index: int) -> None:
@@ -47,25 +51,50 @@ def _publish_uuids(field: str, devices: Iterable[int]) -> None:
 
 def hook_syncs(torch: Any) -> None:
     # Below the public functions, which dynamo knows by identity and programs import by name.
-    for owner, attribute, name in (
-        (torch._C, "_cuda_synchronize", "cuda.synchronize"),
-        (torch._C, "_accelerator_synchronizeDevice", "accelerator.synchronize"),
-        (torch.cuda.Stream, "synchronize", "Stream.synchronize"),
-        (torch.cuda.Event, "synchronize", "Event.synchronize"),
+    for owner, attribute, name, stream_of in (
+        (torch._C, "_cuda_synchronize", "cuda.synchronize", None),
+        (torch._C, "_accelerator_synchronizeDevice", "accelerator.synchronize", None),
+        (torch.cuda.Stream, "synchronize", "Stream.synchronize", torch_streams.number_of),
+        (torch.cuda.Event, "synchronize", "Event.synchronize", _stream_of_event),
     ):
-        patches.wrap(owner, attribute, functools.partial(_stamped_sync, name))
+        patches.wrap(owner, attribute, functools.partial(_stamped_sync, name, stream_of))
+    patches.wrap(torch.cuda.Event, "record", _noted_record)
 
 
-def _stamped_sync(name: str, original: Function) -> Function:
+def _stamped_sync(name: str, stream_of: Callable[[Any], int | None] | None, original: Function) -> Function:
     def synchronize(*args: Any, **kwargs: Any) -> Any:
         # A process that takes no part in the job needs no ring for its syncs.
         if state.tracing() or state.tables is None:
             return original(*args, **kwargs)
-        with open_block(name, layout.SYNC, None, None):
+        with open_block(name, layout.SYNC, stream_of(args[0]) if stream_of and args else None, None):
             return original(*args, **kwargs)
 
     return synchronize
 
 
+def _noted_record(original: Function) -> Function:
+    def record(*args: Any, **kwargs: Any) -> Any:
+        if state.tracing() or (tables := state.tables) is None:
+            return original(*args, **kwargs)
+        # An op that is waited for later would come after the event, with no new stamp to show it.
+        is_settled = not (tables.posted or (tables.groups and tables.groups.batches))
+        head, result = tables.ring.words[layout.HEAD], original(*args, **kwargs)
+        stream = args[1] if len(args) > 1 else kwargs.get("stream")
+        if args:
+            if len(_recorded) > MOST_EVENTS:
+                _recorded.clear()
+            _recorded[id(args[0])] = head, torch_streams.number_of(stream) if is_settled else None
+        return result
+
+    return record
+
+
+def _stream_of_event(event: Any) -> int | None:
+    """The stream all of whose ops it stands behind, which it does if nothing was stamped since its record."""
+    head, stream = _recorded.get(id(event), (0, None))
+    return stream if state.tables and head == state.tables.ring.words[layout.HEAD] else None
+
+
 def reset() -> None:
     _devices_with_ops.clear()
+    _recorded.clear()

@@ -37,6 +37,17 @@ def current_stream(device: int) -> int:
     return _numbers.get(key, 0)
 
 
+def number_of(stream: Any) -> int | None:
+    """The number of one of torch's streams, or for None of the current one. None if it has had no op."""
+    if not _numbers:
+        return None
+    if stream is None:
+        bindings = sys.modules["torch"]._C
+        device = bindings._cuda_getDevice()
+        return _numbers.get((device, bindings._cuda_getCurrentRawStream(device))) or None
+    return _numbers.get((getattr(stream, "device_index", -1), getattr(stream, "cuda_stream", -1))) or None
+
+
 def note_later_wait(lane: Lane, ticket: Ticket) -> None:
     """A wait holds up the stream that is current then. If that is another, the op's own runs on."""
     _, _, _, flags, _, _, _, tag = stamp.MIDDLE.unpack(ticket[4][1])

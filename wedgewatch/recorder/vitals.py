@@ -53,6 +53,7 @@ class Vitals:
         self._tables = tables
         self._cpu, self._cpu_per_tick = time.process_time(), layout.TICK
         self._activity = (0, 0)
+        self._unseen_for = 0.0  # seconds before this heartbeat in which it could not look
         self._on_device: native.DeviceProgress | None = None
         self._marked: marks.Progress | None = None
         self._report: dict[str, Any] = {}
@@ -71,6 +72,7 @@ class Vitals:
         # A call that holds the GIL makes a gap too, but it burns CPU all through it.
         if gap > FROZEN_AFTER and used < 1.5 * self._cpu_per_tick + gap / 4:
             words[layout.THAWED_AT] = now
+        self._unseen_for = gap if gap > FROZEN_AFTER else 0.0
         words[layout.HEARTBEAT] = now
         self._cpu, self._cpu_per_tick = cpu, used * layout.TICK / max(gap, layout.TICK)
         if "self-reports" not in state.off:
@@ -125,7 +127,8 @@ class Vitals:
         earlier = {stack["tid"]: stack for stack in self._report.get("stacks", ())}
         for stack in stacks:
             before = earlier.get(stack["tid"])
-            stack["since"] = before["since"] if before and before["frames"] == stack["frames"] else now
+            is_unmoved = before is not None and before["frames"] == stack["frames"]
+            stack["since"] = before["since"] + self._unseen_for if before and is_unmoved else now
 
     def _hidden_ops(self, hidden: dict[int, int], issued: int) -> dict[str, Any]:
         part = "reading torch's flight recorder"

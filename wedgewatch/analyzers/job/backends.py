@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 ROOTED = ("broadcast", "reduce", "gather", "scatter")  # on any backend, some ranks can finish these alone
 
+LARGEST_BUFFERED = 4 << 20  # bytes: NCCL's default buffer for a connection
+
 
 class Backend(NamedTuple):
     only_enqueues: bool = False  # a call returns once the op is on a GPU's stream

@@ -55,6 +55,11 @@ class ProcessView:
     def __repr__(self) -> str:
         return f"<{self.id} rank {self.rank}>"
 
+    @property
+    def uses_one_stream(self) -> bool:
+        """Whether its recent ops on a GPU were all on one CUDA stream."""
+        return len({op.stream for op in self.recording.ops[-RECENT_OPS:]} - {None}) == 1
+
     def age(self, time: float) -> float:
         """How long before it was read a time on its own clock was."""
         return max(self.now - time, 0.0)

@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from wedgewatch.analyzers.job import history
-from wedgewatch.analyzers.job.backends import ROOTED
+from wedgewatch.analyzers.job.backends import LARGEST_BUFFERED, ROOTED
 from wedgewatch.analyzers.job.groups import GroupView
 from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import RECENT_OPS, ProcessView
@@ -92,6 +92,12 @@ class Stream:
     @property
     def may_finish_alone(self) -> bool:
         return self.op.name in ROOTED or (self.op.kind == "send" and self.view.backend.buffers_sends)
+
+    @property
+    def may_be_buffered(self) -> bool:
+        """All its unfinished ops are sends that are small enough to have finished with no receive."""
+        is_buffering = self.queue.kind == "send" and self.view.backend.buffers_sends
+        return is_buffering and sum(op.nbytes or 0 for op in self.unfinished()) <= LARGEST_BUFFERED
 
     @property
     def is_waited_for(self) -> bool:

@@ -20,6 +20,7 @@ from wedgewatch.evidence import causes
 from wedgewatch.evidence.history import OPPOSITE
 
 _WHICH_SEND = "the start of the dumps, which would show which send belongs to which receive"
+_SEE_IF_IT_LASTS = "If the job still makes no progress, restart it."
 _WHO_FINISHED = "the flight recorder's dumps, which show how far each rank had got in every group"
 
 
@@ -75,7 +76,7 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
         sites={b.process: (b.op.site if b.stream else "") or b.site for b in on_cycle},
     )
     if not (proven or stalled):
-        _add_doubts_of_syncs(finding, unsampled)
+        _add_doubts_of_syncs(finding)
     if waits.job.trains and len(culprits) < len(processes):
         odd = next(blocked for blocked in on_cycle if blocked.process in culprits)
         finding.advice = (*training_advice.on_cycle(odd.op, culprits), *causes.CYCLE.advice)
@@ -91,11 +92,12 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
     return finding
 
 
-def _add_doubts_of_syncs(finding: Finding, unsampled: bool) -> None:
+def _add_doubts_of_syncs(finding: Finding) -> None:
     """For a cycle that only the length of a sync shows, with no sign that work is stuck."""
     finding.looks = ENOUGH_LOOKS  # each heartbeat has looked
-    # A loop that polls a tensor on the CPU has the same stack as a sync.
-    finding.excused |= unsampled or finding.basis < Basis.STAMP
+    # A loop that polls a tensor on the CPU has the same stack, and so has a sync with another stream.
+    finding.excused = True
+    finding.advice = (_SEE_IF_IT_LASTS, *causes.CYCLE.advice[1:])
     finding.missing.append(NO_FEED)
 
 

@@ -77,8 +77,8 @@ class HostWaits:
         ):
             return None
         busy = self._streams.busy(process)
-        every_stream = waits and call is not None and call.name in DEVICE_SYNCS
-        holding = [stream for stream in busy if every_stream or stream.is_waited_for]
+        awaited = [stream for stream in busy if waits and call and _sync_awaits(call, stream)]
+        holding = awaited or [stream for stream in busy if stream.is_waited_for]
         if process in self._gpu_peers.behind:
             holding = [self._gpu_peers.behind[process]]
         # Where waits are not recorded, an unfinished op on the host has to stand for one.
@@ -92,8 +92,8 @@ class HostWaits:
             seen = dataclasses.replace(seen, basis=seen.basis if call else Basis.COUNTER)
             return Blocked(seen, on_host, self._host_peers.of(process, on_host))
         if holding:
-            certainty = self._certainty_of_sync(seen, every_stream) if waits else Certainty.POSSIBLE
-            stream, *others = holding[:1] if every_stream else _first_of_each_cuda_stream(holding)
+            certainty = self._certainty_of_sync(seen, bool(awaited)) if waits else Certainty.POSSIBLE
+            stream, *others = holding[:1] if awaited else _first_of_each_cuda_stream(holding)
             return dataclasses.replace(self._behind(seen, stream, certainty), other_streams=tuple(others))
         if call is None:
             return None
@@ -103,16 +103,16 @@ class HostWaits:
             return None
         return self._on_own_gpu(seen, call, Certainty.LIKELY if waits else Certainty.POSSIBLE)
 
-    def _certainty_of_sync(self, seen: Observation, every_stream: bool) -> Certainty:
-        is_stamped = seen.basis == Basis.STAMP
-        if every_stream and is_stamped and seen.old:
+    def _certainty_of_sync(self, seen: Observation, names_op: bool) -> Certainty:
+        if names_op and seen.basis == Basis.STAMP and seen.old:
             return Certainty.SURE
-        lasted = (seen.lasted or 0.0) if is_stamped else seen.unmoved_for * (seen.activity == "sync")
-        process = seen.actor.process
-        if thawed_at := process.recording.thawed_at:  # the time for which it was frozen doesn't count
-            lasted = min(lasted, process.age(thawed_at))
-        is_lasting = lasted >= self._job.thresholds.stall_after and not (seen.may_end_unmet or process.silent)
-        return Certainty.LASTING if is_lasting else Certainty.LIKELY
+        # A tensor's method waits for its thread's current stream, of which there is no record.
+        process, call = seen.actor.process, seen.call
+        is_method = (
+            seen.basis == Basis.STACK and seen.activity == "sync" and call and "synchronize" not in call.name
+        )
+        is_lasting = is_method and seen.unmoved_for >= self._job.thresholds.stall_after
+        return Certainty.LASTING if is_lasting and process.uses_one_stream else Certainty.LIKELY
 
     def _may_have_kernels(self, process: ProcessView) -> bool:
         return bool(process.info.gpu_uuids) and self._job.gpus.states_of(process.info) != {"idle"}
@@ -165,6 +165,15 @@ class HostWaits:
                         UNKNOWN_OP, "collective", name, view.entered_by_all + 1, state="open", uneven=True
                     )
         return posted[0] if posted and not process.shows.every_wait else None
+
+
+def _sync_awaits(sync: Op, stream: Stream) -> bool:
+    """Whether a sync surely can't end before one of the stream's unfinished ops has."""
+    if sync.name in DEVICE_SYNCS:
+        return True
+    on_its_stream = (op for op in stream.unfinished() if op.stream == sync.stream and op.state == "enqueued")
+    is_named = sync.kind == "sync" and sync.stream
+    return bool(is_named) and any((op.ended or 0.0) <= sync.posted for op in on_its_stream)
 
 
 def _first_of_each_cuda_stream(streams: list[Stream]) -> list[Stream]:

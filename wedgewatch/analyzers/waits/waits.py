@@ -57,7 +57,11 @@ class Waits:
         # An op that needs no running peer is left unfinished for a late one, and that is only a guess.
         is_held = self.gpu_peers.holders(stream) or (stream.counted and not stream.is_ahead)
         guessed = stream.may_finish_alone and not is_held and self.streams.some_side_is_ahead(stream)
-        unfinished = (first.counted or _stays_behind_a_stream(host)) and not guessed
+        # It shows nothing if all those ops may have been buffered: a long kernel holds a host up too.
+        is_shown = _stays_behind_a_stream(host) and not all(
+            each.may_be_buffered for each in self.streams.busy(process)
+        )
+        unfinished = (first.counted or is_shown) and not guessed
         exact = first.view.exact and first.view.backend.counts_all_ops and not peers.counts_lost
         sure = seen.basis == Basis.STAMP and seen.old and unfinished and exact
         return Blocked(seen, first.op, peers, Certainty.SURE if sure else Certainty.LIKELY, stream)
@@ -219,7 +223,7 @@ class Waits:
         blocked, process = self.blocked.get(thread), thread.process
         if not (blocked and _stays_behind_a_stream(blocked) and blocked.op.stream):
             return None
-        if len({op.stream for op in process.recording.ops[-RECENT_OPS:]} - {None}) != 1:
+        if not process.uses_one_stream:
             return None
         return next((stream.actor for stream in self.streams.busy(process) if stream.is_waited_for), None)
 

@@ -166,6 +166,8 @@ def as_op(row: Sequence[int], names: Names, groups: Names) -> Op:
     stream, placing = 0 if flags & layout.DEVICE else None, 0
     if flags & layout.ON_STREAM:
         stream, placing, tag = tag & layout.STREAM_MASK, tag, 0
+    elif on and kind == "sync":
+        stream, on = int(on[0]), ()
     return Op(
         names[name],
         kind,
