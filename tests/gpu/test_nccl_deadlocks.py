@@ -129,6 +129,22 @@ def test_a_cycle_through_a_send_that_may_have_been_buffered_waits_for_the_progre
     assert (verdict.cause, verdict.culprits, verdict.confidence) == ("cycle", [0, 1], "likely")
 
 
+FAR_AHEAD = """
+groups, graphs = [dist.new_group(), dist.new_group()], [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+[dist.all_reduce(t, group=group) for group in groups]
+for graph, way in zip(graphs, (1, -1)):
+    with torch.cuda.graph(graph):
+        [dist.all_reduce(t, group=group) for group in groups[::way]]
+for step in range(3000):
+    graphs[step == 5 and rank].replay()
+"""
+
+
+def test_a_cycle_in_a_replay_is_found_behind_a_full_launch_queue(gpu_job):
+    verdict = gpu_job(FAR_AHEAD, stall_after=600).alarm()
+    assert (verdict.cause, verdict.culprits) == ("cycle", [0, 1])
+
+
 ALL_REDUCE = "dist.all_reduce(t)"
 THROUGH_GLOO = """
 control, flag_ = dist.new_group(backend="gloo"), torch.zeros(1)

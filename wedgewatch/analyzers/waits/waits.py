@@ -7,7 +7,7 @@ from itertools import chain
 from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.backends import ROOTED
 from wedgewatch.analyzers.job.job import Job
-from wedgewatch.analyzers.job.process import RECENT_OPS, ProcessView
+from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.merge import Observations, observe
 from wedgewatch.analyzers.observe.observation import Actor, Basis, Observation
 from wedgewatch.analyzers.observe.play_forward import play_forward

@@ -209,7 +209,8 @@ class RingFile:
         at, width, length = layout.HISTORY_AT, layout.RECORD_WORDS, self.history
         if tail is not None:
             if tail and self.words[layout.DEVICE_STUCK_SINCE]:
-                tail = max(tail, LAUNCH_QUEUE)  # the op that holds the GPU may lie far behind the host
+                # The op that holds the GPU may lie far behind the host, and a replay leaves several records.
+                tail = max(tail, 4 * LAUNCH_QUEUE)
             return _latest(descriptor, at, width, length, self.words[layout.HEAD], tail)
         live = os.pread(descriptor, 8 * width * length, 8 * at)
         # The live records come last, so that they replace their older copies.
