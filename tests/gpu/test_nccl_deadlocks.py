@@ -109,7 +109,7 @@ each_job = pytest.mark.parametrize(("set_up", "body", "ranks", "cause", "culprit
 def test_a_deadlock_is_proven_at_the_line_that_enqueued_its_op(gpu_job, set_up, body, ranks, cause, culprits):
     text = LOOP.format(faulty=True, set_up=set_up, body=textwrap.indent(body, "    "))
     job = gpu_job(text, ranks, stall_after=600)
-    verdict = job.alarm()
+    verdict = job.alarm(complete=True)
     assert (verdict.verdict, verdict.cause, verdict.culprits) == ("deadlock", cause, culprits), job.log
     assert verdict.confidence == "proven" and job.site("op") in verdict.summary
 
@@ -171,7 +171,7 @@ t[0].item()
 )
 def test_a_cycle_through_a_sync_and_gloo_is_found_without_a_feed(gpu_job, sync, confidence, severity):
     job = gpu_job(THROUGH_GLOO.format(before="pass", op=ALL_REDUCE, between=sync), stall_after=3)
-    verdict = job.alarm()
+    verdict = job.alarm(complete=True)
     assert (verdict.cause, verdict.culprits, verdict.confidence) == ("cycle", [0, 1], confidence), job.log
     assert verdict.severity == severity and job.site("op") in verdict.summary
 

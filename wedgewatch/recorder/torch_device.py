@@ -77,6 +77,8 @@ def _noted_record(original: Function) -> Function:
         if state.tracing() or (tables := state.tables) is None:
             return original(*args, **kwargs)
         # An op that is waited for later would come after the event, with no new stamp to show it.
+        if tables.ring.writer is not None:
+            tables.ring.writer.file_latest()
         is_settled = not (tables.posted or (tables.groups and tables.groups.batches))
         head, result = tables.ring.words[layout.HEAD], original(*args, **kwargs)
         stream = args[1] if len(args) > 1 else kwargs.get("stream")

@@ -267,6 +267,8 @@ class ProcessView:
         """A thread's latest stack. Its own report comes first while current, being of the ring's moment."""
         dumps = [dump for dump in reversed(self.info.dumps) if dump.stacks]
         current = not self.silent and self.state not in ("stopped", "traced")
+        latest = max(dumps, key=lambda dump: dump.at or math.inf, default=None)
+        current |= latest is not None and latest.source == "self-report" and latest.at is not None
         dumps.sort(key=lambda dump: (dump.source == "self-report") != current)
         return self.stack_in(dumps[0], thread) if dumps else None
 
