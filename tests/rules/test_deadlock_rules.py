@@ -100,3 +100,10 @@ def test_of_ranks_that_all_wait_for_nobody_known_the_one_elsewhere_is_named():
 def test_ranks_that_all_wait_may_be_well():
     assert all_waiting.find(at_places(5, 9, 5), stalled=False) is None
     assert all_waiting.find(at_places(5, 9, 5, moved=True), stalled=True) is None
+
+
+@pytest.mark.parametrize("odd", range(5))
+def test_the_summary_of_a_long_cycle_shows_the_rank_that_is_at_another_line(odd):
+    seen = [host(n, "waiting", receive((n + 1) % 5), site=f"a.py:{7 if n == odd else 3}") for n in range(5)]
+    finding = cycles.find(waits([rank(n, world=5) for n in range(5)], *seen), stalled=False)
+    assert f"each other: rank {odd} is in recv from rank {(odd + 1) % 5} at a.py:7; " in finding.summary

@@ -374,7 +374,7 @@ CYCLE_OR_DEVICE = _add(
 UNNAMED_PEERS = _add(
     "inconclusive",
     "unnamed_peers",
-    "Several ranks timed out in receives, and the log doesn't say from whom.",
+    "Ranks timed out in sends or receives, and the log doesn't name their peers.",
     "Add the flight recorder's dumps, which name the peers, or `py-spy dump` of the other ranks.",
 )
 NO_OPS = _add(

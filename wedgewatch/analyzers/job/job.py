@@ -13,7 +13,7 @@ from wedgewatch.analyzers.job.groups import GroupView
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.job.ras import Ras
 from wedgewatch.analyzers.job.timeline import HEARTBEAT_PERIOD
-from wedgewatch.analyzers.stacks import roles
+from wedgewatch.analyzers.stacks import errors, frames, roles
 from wedgewatch.evidence.history import Feed, Target, Thresholds
 from wedgewatch.evidence.logs import Logged, LoggedKind
 from wedgewatch.evidence.process import Evidence, Process
@@ -42,6 +42,7 @@ class Job:
         self._assign_ranks()
         self.ranks = self._assign_roles()
         self._index_groups()
+        self._set_doubles_aside()
         self._mark_stopped()
         self.unheard = self._place_unheard()
         for process in self.processes:
@@ -118,6 +119,15 @@ class Job:
         for process, role in found.items():
             process.needed |= role != "helper" and not self.shows.whole_host
         return [p for p in self.processes if p.needed and (p.rank is not None or found.get(p) == "rank")]
+
+    def _set_doubles_aside(self) -> None:
+        """Where no rank is missing, a failed wait's traceback that names no rank is of one that is known."""
+        if self.unseen or sum(process.rank is not None for process in self.ranks) < 2:
+            return
+        for process in self.ranks:
+            if process.rank is None and not process.recorded and _is_only_a_failed_wait(process):
+                process.needed = False
+        self.ranks = [process for process in self.ranks if process.needed]
 
     def _of_rank(self, world: str, rank: int) -> ProcessView:
         if (world, rank) not in self._by_rank:
@@ -286,6 +296,14 @@ class Job:
         for process in by_time:  # a launcher may live on, and says nothing of when that was
             process.now, process.state = last_ran[process.host], "unknown"
         self._date_reads()
+
+
+def _is_only_a_failed_wait(process: ProcessView) -> bool:
+    dumps, series = process.info.dumps, process.series
+    if dumps and dumps[-1].error:
+        return errors.ends_a_wait(dumps[-1].error, series.stack)
+    # Where two processes print at once, a traceback may be parted from its error.
+    return bool(dumps) and dumps[-1].source == "traceback" and series.doing in frames.WAITS
 
 
 def thresholds_of(processes: list[ProcessView]) -> Thresholds:

@@ -43,9 +43,9 @@ def add(waits: Waits, clocks: list[Clock], finding: Finding) -> list[str]:
         finding.evidence += probes.races(job) if is_wedge else []
         finding.evidence += probes.snapshot_lines(job) + _wedge_lines(waits, clocks, finding)
         has_histories = job.shows.every_op or not job.evidence.logged_ops  # a log has only the last op
-        finding.ruled_out += filter(
-            None, [comparison.identical if has_histories else "", _nobody_gone(waits)]
-        )
+        # Ranks may differ in calls that no history holds.
+        agree = has_histories and finding.cause is not causes.MISMATCH
+        finding.ruled_out += filter(None, [comparison.identical if agree else "", _nobody_gone(waits)])
         finding.ruled_out += job.ras.ruled_out + probes.ruled_out(job)
     finding.evidence += [
         line for line in quotes.lines(job) if line[:-1].lower() not in finding.summary.lower()

@@ -129,8 +129,19 @@ def fold_waits(job: Job, waits: Iterable[Blocked], most: int = 3, first: Contain
     ordered = sorted(
         waits, key=lambda b: (b.process not in first, b.process.rank is None, b.process.rank or 0)
     )
-    alike = grouped((wait_name(job, blocked, with_sites=True), blocked.process) for blocked in ordered)
-    parts = [f"{who_is(them)} in {place}" for place, them in list(alike.items())[:most]]
-    if rest := [process for them in list(alike.values())[most:] for process in them]:
+    alike = grouped((wait_name(job, blocked, with_sites=True), blocked) for blocked in ordered)
+    places = list(alike) if len(alike) <= most else _most_telling_first(alike, first)
+    parts = [f"{who_is([b.process for b in alike[place]])} in {place}" for place in places[:most]]
+    if rest := [blocked.process for place in places[most:] for blocked in alike[place]]:
         parts.append(f"{who(rest)} {verb(rest, 'waits', 'wait')} too")
     return "; ".join(parts)
+
+
+def _most_telling_first(alike: dict[str, list[Blocked]], first: Container[ProcessView]) -> list[str]:
+    """One wait for each call and line before a second for any, and the rarest call before the usual."""
+    calls = grouped(((them[0].call.name, them[0].site), place) for place, them in alike.items())
+    order: dict[str, tuple[bool, int, int]] = {}
+    for places in calls.values():
+        size = sum(len(alike[place]) for place in places)
+        order |= {place: (alike[place][0].process not in first, n, size) for n, place in enumerate(places)}
+    return sorted(alike, key=order.__getitem__)

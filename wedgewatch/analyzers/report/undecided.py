@@ -28,7 +28,7 @@ from wedgewatch.evidence import causes
 from wedgewatch.evidence.causes import Cause
 
 GPUS_PER_HOST = 8  # the most that a host usually has
-_NEXT_TIME = "Next time, start the job under `wedgewatch run`, which records who waits for whom."
+NEXT_TIME = "Next time, start the job under `wedgewatch run`, which records who waits for whom."
 _TAKE_STACKS = "While it hangs, take `py-spy dump --native` of every rank, three times some seconds apart."
 _STACKS_OF_A_TIMEOUT = (
     "Add the stacks that the engine logged at its timeout. If it logged none, take `py-spy dump --native`"
@@ -64,7 +64,7 @@ def reword(finding: Finding, waits: Waits) -> None:
         finding.ruled_out += filter(None, [words.ruled_out])
     dumps = "Add the dumps and logs of the ranks that are missing."
     decides = words.decides if words else dumps if finding.cause is causes.OUT_OF_SIGHT else _TAKE_STACKS
-    finding.next_steps = [decides, _NEXT_TIME]
+    finding.next_steps = [decides, NEXT_TIME]
 
 
 def is_over(job: Job) -> bool:

@@ -9,6 +9,7 @@ from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.observe.pipeline import FROM_STAGE_BEFORE
 from wedgewatch.analyzers.report.confidence import ENOUGH_LOOKS
 from wedgewatch.analyzers.report.phrases import fold_waits
+from wedgewatch.analyzers.report.undecided import NEXT_TIME
 from wedgewatch.analyzers.rules import devices
 from wedgewatch.analyzers.rules.finding import Finding, weakest
 from wedgewatch.analyzers.waits.blocked import Blocked
@@ -61,10 +62,27 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
     culprits = _odd_in_a_stage(waiting) or (
         ranks if in_transfers else odd_ones_out([[blocked.process for blocked in place] for place in places])
     )
-    if len(culprits) == len(ranks) > 2 and not any(process.series.stack for process in ranks):
-        return None  # behind a failed GPU, too, every rank times out in some op
+    if len(culprits) == len(ranks) > 2:
+        # Behind a failed GPU, too, every rank times out in some op.
+        return _none_stands_out(waits, waiting) if any(p.series.stack for p in ranks) else None
     summary = f"All ranks wait, at places that differ: {fold_waits(job, waiting, first=set(culprits))}."
     return Finding(causes.MISMATCH, summary, culprits, basis=weakest(waiting), unconfirmed=True)
+
+
+def _none_stands_out(waits: Waits, waiting: list[Blocked]) -> Finding:
+    """Some of them wait for each other, and any of the rest may only wait behind those."""
+    places = fold_waits(waits.job, waiting)
+    return Finding(
+        causes.CYCLE,
+        f"All ranks wait, at places that differ, and nothing shows which of them hold up the rest: {places}.",
+        basis=weakest(waiting),
+        unconfirmed=True,
+        missing=["the peers of these waits, which a stack doesn't show"],
+        next_steps=[
+            "Read these lines for whom each call waits, and look for the ranks that wait for each other.",
+            NEXT_TIME,
+        ],
+    )
 
 
 def _odd_in_a_stage(waiting: list[Blocked]) -> list[ProcessView]:

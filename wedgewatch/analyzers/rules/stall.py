@@ -10,8 +10,10 @@ from wedgewatch.analyzers.report.phrases import (
     at,
     count,
     duration,
+    fold_waits,
     how_long,
     sentence,
+    wait_name,
     who,
     who_has,
 )
@@ -128,22 +130,32 @@ class _Stall:
         ]
 
     def unnamed_peers(self) -> Finding | None:
-        """Receives that timed out without naming a peer: they may be from each other, or from a free rank."""
+        """Transfers that timed out and name no peer: it may be another of them, or any one free rank."""
         free = [actor.process for actor in self.ends if self.waits.seen[actor].state == "unknown"]
         waiting = self.waits.waiting_for(free)
         if len(free) < len(self.ends) or not all(process.known for process in free):
             return None
-        if not all(b.seen.timed_out and b.peers.any_one and b.op.name == "recv" for b in waiting):
+        if not waiting or not all(b.seen.timed_out and b.peers.any_one for b in waiting):
             return None
         them = [blocked.process for blocked in waiting]
-        if sum(not set(them).isdisjoint(blocked.peers.absent) for blocked in waiting) < 2:
-            return None
+        receivers = [blocked for blocked in waiting if blocked.op.name == "recv"]
+        mutual = sum(not set(them).isdisjoint(blocked.peers.absent) for blocked in receivers) > 1
+        if len(receivers) < len(waiting) or not mutual:
+            return self._one_of_several(free, waiting)
         if len(free) == 1 and _ends_a_chain(free[0], waiting):
             finding = stragglers.describe(self.waits, self.ends, "progress_clock")
             finding.unconfirmed = True
             return finding
         summary = f"{who(them)} timed out in receives, which may be from each other or from {who(free)}"
         return Finding(causes.UNNAMED_PEERS, sentence(summary))
+
+    def _one_of_several(self, free: list[ProcessView], waiting: list[Blocked]) -> Finding | None:
+        """Each transfer has one peer, so it is no charge against all the ranks that could be that peer."""
+        suspects = set(free)
+        if any(len(suspects.intersection(blocked.peers.absent)) < 2 for blocked in waiting):
+            return None
+        summary = f"{fold_waits(self.waits.job, waiting)}; the log doesn't say for which of {who(free)}"
+        return Finding(causes.UNNAMED_PEERS, f"A wait has timed out: {summary}.")
 
     def _waits_outside(self, actor: Actor) -> bool:
         """It is in an op of a group that reaches beyond the job's world, such as to a trainer."""
@@ -186,8 +198,23 @@ class _Stall:
             )
         finding = stragglers.describe(waits, stuck + self._never_arrived(), "progress_clock")
         finding.unconfirmed |= bool(short)
+        if behind_op := next(filter(None, map(self._may_be_in_a_sync, stuck)), None):
+            finding.unconfirmed = True
+            finding.missing.append(
+                f"a `py-spy dump --native` of {who([behind_op.process])}, which may only be waiting for its"
+                f" GPU, behind {wait_name(waits.job, behind_op, with_sites=True)}"
+            )
         held_gpus.complete(waits, finding, stuck)
         return finding
+
+    def _may_be_in_a_sync(self, actor: Actor) -> Blocked | None:
+        """The unmet op on its GPU, if its stack shows only a line: `.item()` leaves no Python frame."""
+        process, stack = actor.process, actor.process.series.stack
+        if actor.queue or process.shows.every_wait or stack is None or process.series.doing != "compute":
+            return None
+        if any(frame.native for frame in stack.frames):
+            return None
+        return next((b for b in self.waits.holding_up(process) if b.actor.queue and b.peers.absent), None)
 
     def exited_ends(self) -> Finding | None:
         if gone := [actor.process for actor in self.ends if actor.process.gone]:

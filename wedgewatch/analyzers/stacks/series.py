@@ -4,6 +4,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
+
+from msgspec.structs import replace
 
 from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.stacks.frame_table import Activity
@@ -88,7 +91,8 @@ class Series:
 
 
 def series_of(process: Process) -> Series:
-    series = Series([stack for dump in process.dumps if (stack := main_stack(dump))])
+    stacks = (stack for dump in process.dumps if (stack := main_stack(dump)))
+    series = Series(list(accumulate(stacks, _keep_native_frames)))
     if process.profile and (counts := _main_thread_samples(process.profile)):
         total = sum(count for _, count in counts)
         by_key: Counter[object] = Counter()
@@ -104,6 +108,15 @@ def series_of(process: Process) -> Series:
             return Series([*series.stacks, commonest], True, most / total, waiting / total)
         return Series(series.stacks or [commonest])
     return series
+
+
+def _keep_native_frames(earlier: Stack, later: Stack) -> Stack:
+    """A dump without native frames doesn't show that a thread has left the call that an earlier one saw."""
+    if any(frame.native for frame in later.frames) or not any(frame.native for frame in earlier.frames):
+        return later
+    lines = [[(bare_name(f.function), f.line) for f in python_frames(each)] for each in (earlier, later)]
+    unchanged = lines[0] == lines[1] and later.active in (None, earlier.active)
+    return replace(later, frames=earlier.frames) if unchanged and activity(later) == "compute" else later
 
 
 def _native_call(frames: list[Frame]) -> str:
