@@ -46,7 +46,7 @@ def _finished_all_through(actor: Actor, window: float, every: int) -> bool:
     for op in recent[::-every]:
         if op.thread == actor.thread and _is_past(op):
             ends.append(actor.process.age(op.ended or op.posted))
-            if ends[-1] >= window:
+            if ends[-1] >= window or ends[0] >= window / 3:
                 break
     else:
         if every > 1:
