@@ -138,7 +138,7 @@ RESTARTED = """
             dist.barrier()
         # torch 2.6 deadlocks in destroy_process_group if gloo's thread is left to free the tensor.
         dist.all_reduce(kept := torch.ones(1))
-        print("finished attempt", attempt, flush=True)
+        print(f"finished attempt {attempt}", flush=True)
         dist.destroy_process_group()
     def probe():
         while not time.sleep(0.05):

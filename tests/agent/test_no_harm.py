@@ -168,6 +168,8 @@ def test_a_count_that_a_truncation_may_have_outdated_is_off_until_it_is_given_ag
 
 def test_workers_that_come_and_go_take_little_and_stay_within_the_budget(launch):
     main = """
+        import warnings
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # since Python 3.12, for any thread
         ww.install()
         for turn in range(400):
             if not os.fork():

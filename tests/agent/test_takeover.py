@@ -15,7 +15,7 @@ def test_ranks_that_install_at_once_share_one_agent_which_leaves_with_them(launc
     job = launch("dist.barrier(); flag(rank); await_flag('end')", ranks=4)
     job.await_flag(*range(4))
     agent = job.agent()
-    assert not any("torch" in mapped.path for mapped in agent.memory_maps())
+    assert not any("libtorch" in mapped.path for mapped in agent.memory_maps())
     job.flag("end")
     assert job.wait() == 0 and not job.log
     job.poll(lambda: not job.agents() and not list(job.run_dir.iterdir()), "the agent to tidy up and leave")

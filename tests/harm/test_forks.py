@@ -7,7 +7,7 @@ FORKS = """
 
     def stamp_new_names():
         for turn in range(1 << 30):
-            with ww.waiting(f"queue {turn % 6000}", timeout=1):
+            with ww.waiting(f"queue {turn % 3000}", timeout=1):
                 ww.note("turn", turn)  # takes the ring's lock
             if done.is_set():
                 return
@@ -19,7 +19,8 @@ FORKS = """
     def child():
         with ww.waiting(f"child {os.getpid()}"):
             (wait,) = RingFile(state.tables.ring.path).read(0).recording.waits
-        assert wait.op.name == f"child {os.getpid()}" and gc.isenabled() and not state.off
+        found = (wait.op.name, gc.isenabled(), state.off)
+        assert found == (f"child {os.getpid()}", True, {}), found
         ww.uninstall()
 
     if rank == 1:

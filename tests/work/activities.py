@@ -359,7 +359,7 @@ def child_behind_a_lock(_):
 
 @parked("stale_lock", says=("/model.lock",))
 def stale_soft_filelock(_):
-    Path("model.lock").touch()
+    Path("model.lock").write_text("4194000\nanother-host\n")  # some releases break an empty one
     filelock.SoftFileLock("model.lock").acquire()  # here
 
 

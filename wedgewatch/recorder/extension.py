@@ -18,7 +18,7 @@ if TYPE_CHECKING or _asked_for != "python":
         pass
     else:
         # An editable install may hold an old build.
-        IN_USE = (c.LAYOUT_VERSION, c.INTERFACE_VERSION) == (layout.VERSION, INTERFACE_VERSION)
+        IN_USE = (c.LAYOUT_VERSION, getattr(c, "INTERFACE_VERSION", 1)) == (layout.VERSION, INTERFACE_VERSION)
 NAME = "c" if IN_USE else "python"
 
 if _asked_for not in ("", NAME):

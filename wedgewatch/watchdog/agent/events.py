@@ -15,6 +15,7 @@ from wedgewatch.collectors.rings.ring import RingFile
 from wedgewatch.evidence.process import Status
 
 _IN_ATTRIB = 0x4
+_PIDFD_OPEN = 434  # the system call, since conda's Pythons are built without `os.pidfd_open`
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 0x8
 _PIDFD_INFO = struct.Struct("=Q52xi")  # which fields are set, and the wait status
 
@@ -49,8 +50,7 @@ class Events:
             matters = run_folder.is_essential(ring) or len(rings) == 1
             if self._poll and matters and ring.path not in self._followed and processes.is_local(ring.status):
                 self._followed.add(ring.path)
-                with debug.suppress(OSError, AttributeError):
-                    handle = os.pidfd_open(ring.status.pid)
+                if (handle := self._libc.syscall(_PIDFD_OPEN, ring.status.pid, 0)) >= 0:
                     if processes.status_of_ring(ring).state == "gone":  # so the pid may be another's
                         os.close(handle)
                     else:
