@@ -36,7 +36,7 @@ CASES = (
     "empty call",
 )
 # These need a GPU, or the simulator. They leave out device marks, whose cost is the driver's.
-GPU_CASES = ("host sync", "engine's all_reduce on GPU", "engine's send on GPU")
+GPU_CASES = ("host sync", "event's record", "engine's all_reduce on GPU", "engine's send on GPU")
 
 
 class Engine:
@@ -106,6 +106,7 @@ def cases() -> dict:
         stage.device, stage.unique_name = on_gpu.device, "pp:0"
         functions = (
             lambda: event.synchronize(),
+            lambda: event.record(),
             lambda: engine._all_reduce_out_place(on_gpu),
             lambda: stage.send(on_gpu),
         )
