@@ -72,6 +72,7 @@ SCRATCH = 28  # four words that nobody reads, for the counts of stamps that have
 HEADER_WORDS = 32
 
 # A record: number, op name, site, dtype, kind and flags, lane, group, peer, tag, digest, seq, bytes, posted.
+# A record with no group has a JSON list of its targets as its peer. A sync's target is a stream's number.
 RECORD = struct.Struct("<QHHHBBIiiIQQQ")
 # Its Adler-32 and three times follow it. A time before `posted` is left from an earlier record.
 CHECK, WAITED, ENDED, FAILED = 7, 8, 9, 10
@@ -85,7 +86,6 @@ DIGEST_MASK = 0xFFFFFFFF
 KINDS = ("collective", "send", "recv", "setup", "waiting", "store", "idle", "sync", "replay", "span")
 COLLECTIVE, SEND, RECV, SETUP, WAITING, STORE, IDLE, SYNC, REPLAY, SPAN = range(len(KINDS))
 BACKWARD = "backward"  # the name of a backward pass's span
-# A record with no group has a JSON list of its targets as its peer. A sync's target is a stream's number.
 KIND_MASK = 0x0F
 UNEVEN = 0x10  # sizes may differ between ranks
 DEVICE = 0x20  # the call ends when the op is enqueued

@@ -115,7 +115,7 @@ def map_for_life(size: int, descriptor: int = -1) -> int:
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     _libc.madvise(address, size, mmap.MADV_DONTFORK)
-    if descriptor >= 0 and _isolation:
+    if descriptor >= 0 and _isolation and hasattr(_isolation, "guard_too"):  # an old build lacks it
         _isolation.guard_too(address, size)
     return address
 

@@ -17,9 +17,8 @@ PART = "stamping host syncs"
 MOST_EVENTS = 256
 
 _devices_with_ops: set[int] = set()
-_recorded: dict[
-    int, tuple[int, int | None]
-] = {}  # by an event's id: the last stamp before it, and its stream
+# By an event's id: the last stamp before its record, and its stream.
+_recorded: dict[int, tuple[int, int | None]] = {}
 
 
 def note_gpu(index: int) -> None:
