@@ -35,9 +35,8 @@ def observe(job: Job) -> Iterator[Observation]:
 
 
 def _in_call(process: ProcessView, wait: Wait, until: Moment) -> Observation:
-    reported = (
-        not process.shows.timeline
-    )  # a log or another tool says so, once the wait has become a complaint
+    # A log or another tool says so, once the wait has become a complaint.
+    reported = not process.shows.timeline
     return Observation(
         Actor(process, wait.thread),
         "idle" if wait.op.kind == "idle" else "waiting",

@@ -30,10 +30,9 @@ def explain(waits: Waits, clock: Clock) -> Finding:
     finding = _explain(waits, clock)
     if finding.cause.kind == "deadlock" and not finding.culprits:
         tied = _with_partners(waits, clock.processes)
-        wider = (
-            _explain(waits, replace(clock, processes=tied)) if len(tied) > len(clock.processes) else finding
-        )
-        return wider if wider.culprits else finding
+        if len(tied) > len(clock.processes):
+            wider = _explain(waits, replace(clock, processes=tied))
+            return wider if wider.culprits else finding
     return finding
 
 
