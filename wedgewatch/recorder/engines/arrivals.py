@@ -156,13 +156,25 @@ def watch_pool(pool: Any, what: str, *, long: bool = False) -> None:
 
 
 class _Call:
+    """An HTTP request, until it is answered. Its task may go on: SGLang's sleeps for 2 s after a stream."""
+
+    def __init__(self, cycle: Any) -> None:
+        self._open = False
+        self._on_response, cycle.on_response = cycle.on_response, self._answered
+
     def __enter__(self) -> None:
+        self._open = True
         _hand.calls += 1
         _hand.count()
 
     def __exit__(self, *_: object) -> None:
-        _hand.calls -= 1
+        _hand.calls -= self._open
+        self._open = False
         _hand.count()
+
+    def _answered(self, *args: Any) -> None:
+        self.__exit__()
+        self._on_response(*args)
 
 
 def _serving(*_: Any, **__: Any) -> None:
@@ -172,8 +184,8 @@ def _serving(*_: Any, **__: Any) -> None:
         _hand.count()
 
 
-def _calling(*_: Any, **__: Any) -> Around:
-    return _Call() if _hand.loop is asyncio.get_running_loop() else None
+def _calling(cycle: Any, *_: Any, **__: Any) -> Around:
+    return _Call(cycle) if _hand.loop is asyncio.get_running_loop() else None
 
 
 EVENT_LOOP = Part(
@@ -184,7 +196,7 @@ EVENT_LOOP = Part(
             Hook(
                 f"uvicorn.protocols.http.{parser}_impl:RequestResponseCycle.run_asgi", _calling, optional=True
             )
-            for parser in ("h11", "httptools")
+            for parser in ("h11", "httptools", "zttp", "zttp_h2")
         ),
     ),
 )
