@@ -1,5 +1,7 @@
 """A job that loses its rings or a process, or replaces its program, leaves nothing open."""
 
+import contextlib
+import ctypes
 import os
 import re
 import signal
@@ -14,6 +16,7 @@ import wedgewatch
 from wedgewatch.analyzers.job.clock import SHUTDOWN_GRACE
 from wedgewatch.analyzers.job.job import Job
 
+PTRACE_SEIZE, WAIT_FOR_THREADS = 0x4206, 0x40000000
 IN_THE_BACKGROUND = "ww.install(); threading.Thread(target=serve, daemon=True).start(); await_flag('go'); "
 
 
@@ -125,20 +128,43 @@ def test_progress_after_a_reload_ends_the_grace_of_a_shutdown(launch):
     assert time.monotonic() - signalled_at < SHUTDOWN_GRACE
 
 
-@pytest.mark.skipif(
+needs_exit_status = pytest.mark.skipif(
     tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 15),
     reason="the kernel forgets how a process ended once it is reaped",
 )
-def test_a_killed_rank_is_named_though_the_agent_sees_all_the_deaths_at_once(launch):
+
+
+def three_followed_ranks(launch):
     job = launch("ww.set_pending(1); flag(rank); forever()", 3, stall_after=600)
     job.await_flag(0, 1, 2)
-    agent = job.agent()
+    folder = Path(f"/proc/{job.agent().pid}/fd")
 
     def handles():
-        return sum("pidfd" in os.path.realpath(each) for each in Path(f"/proc/{agent.pid}/fd").iterdir())
+        return sum("pidfd" in os.path.realpath(each) for each in folder.iterdir())
 
     job.poll(lambda: handles() >= 3, "the agent to follow each rank")
-    ranks = [psutil.Process(job.pid(n)) for n in range(3)]
+    return job, [psutil.Process(job.pid(n)) for n in range(3)]
+
+
+@contextlib.contextmanager
+def slow_to_end(process):
+    """Holds back its end, as freeing a GPU does: a traced thread stays until its tracer has collected it."""
+    thread = max(each.id for each in process.threads() if each.id != process.pid)
+    if ctypes.CDLL(None).ptrace(PTRACE_SEIZE, thread, None, None):
+        pytest.skip("ptrace is denied")
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+        while os.WIFSTOPPED(os.waitpid(thread, WAIT_FOR_THREADS)[1]):
+            pass
+
+
+@needs_exit_status
+def test_a_killed_rank_is_named_though_the_agent_sees_all_the_deaths_at_once(launch):
+    job, ranks = three_followed_ranks(launch)
+    agent = job.agent()
     agent.suspend()
     for each, number in zip(ranks, (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM), strict=True):
         each.send_signal(number)
@@ -146,3 +172,19 @@ def test_a_killed_rank_is_named_though_the_agent_sees_all_the_deaths_at_once(lau
     agent.resume()
     verdict = job.alarm()
     assert (verdict.verdict, verdict.culprits) == ("dead_rank", [1])
+
+
+@needs_exit_status
+@pytest.mark.parametrize("first", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "all terminated"])
+def test_the_first_death_is_judged_while_the_other_ranks_are_still_ending(launch, first):
+    job, ranks = three_followed_ranks(launch)
+    agent = job.agent()
+    with slow_to_end(ranks[0]), slow_to_end(ranks[2]):
+        agent.suspend()
+        for number, sent in ((1, first), (0, signal.SIGTERM), (2, signal.SIGTERM)):
+            ranks[number].send_signal(sent)
+        job.poll(lambda: all(p.gone for p in Job(job.evidence()).ranks), "their end")
+        agent.resume()
+        job.poll(lambda: not job.agents(), "the agent to finish")
+    named = [(each.verdict, each.culprits) for each in map(wedgewatch.triage, job.specimens())]
+    assert named == ([("dead_rank", [1])] if first == signal.SIGKILL else [])

@@ -111,6 +111,24 @@ def test_where_no_op_fails_the_rank_whose_death_made_the_launcher_act_is_named(s
     assert answer(deaths.find(found, [clock(found)])) == expected
 
 
+@pytest.mark.parametrize(
+    ("signals", "parent", "expected"),
+    [
+        (("SIGTERM", "SIGKILL", "SIGKILL"), None, (causes.KILLED, [1, 2])),
+        (("SIGTERM", "SIGKILL", "SIGABRT"), None, (causes.KILLED, [1])),
+        (("SIGTERM", "SIGKILL", "SIGKILL"), 0, None),
+        (("SIGKILL", "SIGKILL", "SIGKILL"), None, None),
+    ],
+)
+def test_of_deaths_seen_together_those_are_named_that_no_sigterm_explains(signals, parent, expected):
+    ranks = [rank(n, state="gone", heartbeat=NOW - 1.2) for n in range(3)]
+    for each, signal in zip(ranks, signals, strict=True):
+        each.pid, each.status.exit_signal, each.status.gone_for = 100 + each.rank, signal, 1.0
+        each.parent_pid = 99 if parent in (None, each.rank) else 100 + parent
+    found = waits(ranks, *(host(n, "gone") for n in range(3)))
+    assert answer(deaths.find(found, [clock(found)])) == expected
+
+
 @pytest.mark.parametrize("read_last", range(3))
 def test_the_order_of_deaths_does_not_depend_on_the_order_in_which_rings_were_read(read_last):
     ranks = [

@@ -167,22 +167,30 @@ def _has_a_fate_of_its_own(process: ProcessView) -> bool:
     return bool(ended_badly) and not _was_terminated(process)
 
 
+def _may_follow_at_once(job: Job, process: ProcessView) -> bool:
+    """Whether a SIGTERM to the job could have brought about its end in the same moment.
+
+    A handler may exit or crash. A launcher sends SIGKILL only long after its SIGTERM, and the kernel sends
+    it at once only to the child of a process that has ended.
+    """
+    return process.status.exit_signal != "SIGKILL" or any(
+        p.gone and p.info.pid and p.info.pid == process.info.parent_pid for p in job.processes
+    )
+
+
 def _ended_the_job(job: Job, candidates: list[ProcessView]) -> set[ProcessView]:
-    """The ranks that were seen to end badly before a launcher ended any other.
+    """The ranks that were seen to end badly, too soon for a launcher's SIGTERM to be the cause.
 
     On NCCL no op fails when a peer dies, so this may be all that shows it.
     """
-    seen = [p for p in job.ranks if p.status.gone_for is not None]
+    seen = {p for p in job.ranks if p.status.gone_for is not None}
     first_terminated = max(map(_gone_for, filter(_was_terminated, seen)), default=math.inf)
-    early = {p for p in seen if _gone_for(p) > first_terminated + DEATHS_AT_ONCE}
-    # A busy watcher sees all the deaths together. A launcher sends SIGKILL only long after its SIGTERM,
-    # and the kernel sends it at once only to the child of a process that has ended.
-    others = [p for p in job.ranks if not _was_terminated(p)]
-    if len(others) == 1 and (odd := others[0]) in seen and odd.status.exit_signal == "SIGKILL":
-        is_orphan = any(p.gone and p.info.pid and p.info.pid == odd.info.parent_pid for p in job.processes)
-        if not is_orphan and _gone_for(odd) >= first_terminated - DEATHS_AT_ONCE:
-            early.add(odd)
-    return set(filter(_has_a_fate_of_its_own, early.intersection(candidates)))
+
+    def went_too_soon(process: ProcessView) -> bool:
+        lead = _gone_for(process) - first_terminated
+        return not _may_follow_at_once(job, process) if abs(lead) <= DEATHS_AT_ONCE else lead > 0
+
+    return {p for p in seen.intersection(candidates) if _has_a_fate_of_its_own(p) and went_too_soon(p)}
 
 
 def _closings(job: Job) -> list[float]:

@@ -9,10 +9,11 @@ import time
 from pathlib import Path
 
 from wedgewatch import debug
-from wedgewatch.collectors.jobs import processes, run_folder
+from wedgewatch.collectors.jobs import host_news, processes, run_folder
 from wedgewatch.collectors.jobs.host_news import Death
 from wedgewatch.collectors.rings.ring import RingFile
-from wedgewatch.evidence.process import Status
+from wedgewatch.evidence.process import Process, Status
+from wedgewatch.recorder import layout
 
 _IN_ATTRIB = 0x4
 _PIDFD_OPEN = 434  # the system call, since conda's Pythons are built without `os.pidfd_open`
@@ -62,23 +63,55 @@ class Events:
         if self._poll is None:
             time.sleep(seconds)
             return False
-        ready = [descriptor for descriptor, _ in self._poll.poll(1000 * seconds)]
-        now = time.monotonic()  # deaths that are seen together have no order
-        for descriptor in ready:
-            if ring := self._handles.pop(descriptor, None):
-                status = processes.status_of(ring.status.pid, ring.status.start_ticks)
-                self.deaths[ring.id] = Death(_once_reaped(descriptor) or status, now)
-                self._poll.unregister(descriptor)
-                os.close(descriptor)
-            else:
-                os.read(descriptor, 1 << 16)
+        ready = {descriptor for descriptor, _ in self._poll.poll(1000 * seconds)}
+        for descriptor in ready - self._handles.keys():
+            os.read(descriptor, 1 << 16)
+        if ready & self._handles.keys():
+            self._note_deaths(self._poll)
         return bool(ready)
+
+    def mark_deaths(self, seen: list[Process]) -> None:
+        """Says when and how those ended that a look has found gone before their pidfds woke the agent.
+
+        A pidfd waits for the last thread, which may take seconds to free a GPU. The job may be over by then.
+        """
+        unnoted = {ring.id for ring in self._handles.values()} - self.deaths.keys()
+        if self._poll and any(process.id in unnoted for process in filter(host_news.is_gone, seen)):
+            self._note_deaths(self._poll)
+            host_news.mark_deaths(seen, self.deaths)
+
+    def _note_deaths(self, poll: "select.poll") -> None:
+        """Notes each followed process that has ended or has begun to, with the time of the first sign."""
+        ending = {handle: _while_ending(ring) for handle, ring in self._handles.items()}
+        ready = {descriptor for descriptor, _ in poll.poll(0)}
+        now = time.monotonic()  # deaths that are seen together have no order
+        for handle, status in ending.items():
+            ring = self._handles[handle]
+            if handle in ready:
+                status = status or _while_ending(ring)
+                status = _once_reaped(handle) or status or Status("gone")
+                poll.unregister(handle)
+                del self._handles[handle]
+                os.close(handle)
+            if status:
+                known = self.deaths.get(ring.id)
+                self.deaths[ring.id] = Death(status, known.at if known else now)
 
     def close(self) -> None:
         bell, self._bell = self._bell, -1
         for descriptor in {*self._handles, self._inotify, bell} - {-1}:
             os.close(descriptor)
         self._handles, self._inotify, self._poll = {}, -1, None
+
+
+def _while_ending(ring: RingFile) -> Status | None:
+    """How a process ends whose main thread has let go of its memory, until its parent collects it."""
+    with debug.suppress(OSError, ValueError):
+        fields = layout.stat_fields(ring.status.pid)
+        is_same = int(fields[layout.STAT_START_TICKS]) == ring.status.start_ticks
+        if is_same and not int(fields[layout.STAT_MEMORY]):
+            return processes.ended_with(int(fields[layout.STAT_EXIT_STATUS]))
+    return None
 
 
 def _once_reaped(pidfd: int) -> Status | None:

@@ -207,7 +207,7 @@ class Agent:
             heirs = [watch for watch in earlier if watch.path.stem in stems]
             is_known = job.rings[0].path in followed
             heir = max(heirs, key=lambda each: len(each.state.open), default=None)
-            watch = heir or Watch(job, self._setup, self._events.deaths, is_known)
+            watch = heir or Watch(job, self._setup, self._events, is_known)
             watch.job, job.deaths = job, self._events.deaths
             self.watches.append(watch)
         for watch in earlier:

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from wedgewatch import debug
 from wedgewatch.collectors.jobs import host_folders, run_folder
-from wedgewatch.collectors.jobs.host_news import Death
 from wedgewatch.collectors.jobs.run_folder import LiveJob
 from wedgewatch.collectors.specimens import specimen
 from wedgewatch.evidence import causes
@@ -20,6 +19,7 @@ from wedgewatch.watchdog import counters, judge, metrics, policy, sight, state_f
 from wedgewatch.watchdog.agent.announcer import Announcer
 from wedgewatch.watchdog.agent.claim import Claim
 from wedgewatch.watchdog.agent.disagreements import Disagreements
+from wedgewatch.watchdog.agent.events import Events
 from wedgewatch.watchdog.agent.exporter import Exporter
 from wedgewatch.watchdog.agent.idle_stacks import IdleStacks
 from wedgewatch.watchdog.agent.instruments import Instruments
@@ -55,7 +55,7 @@ class Setup:
 
 
 class Watch:
-    def __init__(self, job: LiveJob, setup: Setup, deaths: dict[str, Death], is_known: bool) -> None:
+    def __init__(self, job: LiveJob, setup: Setup, events: Events, is_known: bool) -> None:
         """A job `is_known` if it has split from another that this agent watches."""
         self.job = job
         self.state = JobState()
@@ -69,7 +69,7 @@ class Watch:
         self._claim, self._mail, self._instruments = Claim(), Mail(setup.logs_here), Instruments()
         self._announcer = Announcer(self._mail, self._instruments, setup.on_alarm, setup.receivers)
         self._stopper, self._exporter = Stopper(self._instruments), Exporter(self._mail)
-        self._disagreements, self._link = Disagreements(), Link(deaths)
+        self._disagreements, self._events, self._link = Disagreements(), events, Link(events.deaths)
         self._sampling, self._slow_ranks, self._idle_stacks = Sampling(), SlowRanks(), IdleStacks()
         self._look: Look | None = None
         self._saved, self._saved_at = b"", 0.0
@@ -182,6 +182,7 @@ class Watch:
         self._instruments.collect()
         self._link.before_look()
         evidence = job.look(judge.OPS_IN_A_LOOK, self.pacer.agreements_to_read(job))
+        self._events.mark_deaths(evidence.processes)
         look = self._look = Look(evidence)
         self._note_blindness(look)
         if not evidence.processes:
