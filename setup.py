@@ -17,4 +17,10 @@ isolation = Extension(
     extra_compile_args=["-std=gnu11", "-fvisibility=hidden", "-fno-plt"],
     optional=True,
 )
-setup(ext_modules=[stamp, isolation])
+columns = Extension(
+    "wedgewatch.evidence._columns",
+    sources=["wedgewatch/evidence/_columns.c"],
+    extra_compile_args=["-std=gnu11", "-O3", "-fvisibility=hidden", "-fno-plt"],
+    optional=True,
+)
+setup(ext_modules=[stamp, isolation, columns])

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Checks the stamp in C for memory errors and leaks, in a copy of the tree. It takes some minutes.
+# Checks the code in C for memory errors and leaks, in a copy of the tree. It takes some minutes.
 #
 #   benchmarks/sanitize.sh [PYTHON...]
 #
@@ -13,14 +13,15 @@ trap 'rm -rf "$copy"' EXIT
 cd "$(dirname "$0")/.."
 cp -r wedgewatch tests pyproject.toml "$copy"
 cd "$copy"
-rm -f wedgewatch/recorder/*.so
+rm -f wedgewatch/*/*.so
 export PYTHONPATH=$copy WEDGEWATCH_STAMP=c
 
 build() {
     local include
     include=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
-    gcc -shared -fPIC -g -fvisibility=hidden -Wall -Wextra -Werror "$@" -isystem "$include" \
-        wedgewatch/recorder/c/all.c -o wedgewatch/recorder/_stamp.so
+    set -- -shared -fPIC -g -fvisibility=hidden -Wall -Wextra -Werror "$@" -isystem "$include"
+    gcc "$@" wedgewatch/recorder/c/all.c -o wedgewatch/recorder/_stamp.so
+    gcc "$@" wedgewatch/evidence/_columns.c -o wedgewatch/evidence/_columns.so
 }
 
 # libstdc++ must be loaded early, or the sanitizer fails at torch's first C++ exception. CPython and torch
@@ -36,7 +37,7 @@ for python in "${@:-python}"; do
     build -O1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
     sanitized "$python" tests/stamp/stamp_exercise.py 2000
     if "$python" -c 'import pytest, torch' 2>/dev/null; then
-        sanitized "$python" -m pytest -q tests/test_recorder.py tests/stamp/test_stamp_on_torch.py
+        sanitized "$python" -m pytest -q tests/test_table.py tests/test_recorder.py tests/stamp/test_stamp_on_torch.py
         build -O3
         "$python" tests/stamp/stamp_hazards.py 1000000
     fi

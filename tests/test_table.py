@@ -1,12 +1,18 @@
 """A history kept as a table answers as the list of its ops does."""
 
 import random
+import sys
 
 import pytest
 
 from wedgewatch.analyzers.job.history import by_channel, derive, fields, signature, unbroken
+from wedgewatch.evidence import columns
 from wedgewatch.evidence.history import Op, Recording, Wait
 from wedgewatch.evidence.table import Table, select
+
+
+def built():
+    return pytest.importorskip("wedgewatch.evidence._columns", reason="no compiler has built it")
 
 
 def is_send(op):
@@ -17,7 +23,7 @@ def random_ops(seed):
     """With gaps, repeats and disorder in the numbers, absent values, and integers of every width."""
     rng = random.Random(seed)
     sizes = rng.choice([[8], [None, 8, 16], range(10**6)])
-    digests = rng.choice([[None], [None, 0, 2**64 - 1], [-1, 5], [None, 2**70]])
+    digests = rng.choice([[None], [None, 0, 2**64 - 1], [2**32 - 1], [7, 2**32], [-1, 5], [None, 2**70]])
     return [
         Op(
             "op",
@@ -34,8 +40,10 @@ def random_ops(seed):
     ]
 
 
+@pytest.mark.parametrize("in_c", [True, False])
 @pytest.mark.parametrize("seed", range(36))
-def test_a_table_loses_nothing(seed):
+def test_a_table_loses_nothing(seed, in_c, monkeypatch):
+    monkeypatch.setattr(columns, "_columns", built() if in_c else None)
     ops = random_ops(seed)
     table = Table.of(ops, Op.VARYING)
     assert [table[index] for index in range(len(ops))] == ops
@@ -60,6 +68,40 @@ def test_a_table_is_indexed_as_its_list_is(seed):
         assert late.items() <= dict(fields(own, "seq", "posted", since=30)).items()
         for seqs in (range(1, 7), range(20, 45), range(3, 700), range(590, 604), range(9, 9)):
             assert list(unbroken(own, seqs)) == unbroken(listed[key], seqs)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_c_and_python_find_the_same_patterns(seed, monkeypatch):
+    rows, pattern = tuple(random_ops(seed)), ("kind", "nbytes", "state")
+    in_c = built().patterns(rows, pattern)
+    monkeypatch.setattr(columns, "_columns", None)
+    assert in_c == columns.patterns(rows, pattern)
+
+
+@pytest.mark.parametrize(
+    "rows, field",
+    [
+        ((), "seq"),
+        ((Op("op", "send"), "text"), "seq"),
+        ((Op("op", "send"),), "VARYING"),
+        (("text",), "upper"),
+    ],
+)
+def test_c_refuses_what_it_cannot_read(rows, field):
+    with pytest.raises(TypeError):
+        built().numbers(rows, field)
+    with pytest.raises(TypeError):
+        built().patterns(rows, (field,))
+
+
+def test_c_keeps_no_reference():
+    site = "".join(["train.py", ":7"])
+    rows = tuple(Op("op", "send", site=site, tag=tag % 3, on=[] if tag == 9 else ()) for tag in range(10))
+    before = sys.getrefcount(site)
+    assert built().patterns(rows, ("site", "tag"))[1] == [0, 1, 2]
+    with pytest.raises(TypeError, match="unhashable"):
+        built().patterns(rows, ("site", "on"))
+    assert sys.getrefcount(site) == before
 
 
 def test_unbroken_ops_start_after_the_last_one_that_is_lost():

@@ -7,8 +7,9 @@ from itertools import chain, compress, count, takewhile
 from operator import attrgetter, ne
 from typing import Any
 
+from wedgewatch.evidence.columns import packed
 from wedgewatch.evidence.history import TAG_BUCKETS, Op, Recording
-from wedgewatch.evidence.table import Table, packed
+from wedgewatch.evidence.table import Table
 
 ChannelKey = tuple[str, str, int | None, int]  # group, kind, peer and tag
 Signature = tuple[str, int | None, int | None, str]  # name, root, size and dtype

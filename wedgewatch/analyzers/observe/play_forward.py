@@ -16,8 +16,9 @@ from wedgewatch.analyzers.job import history
 from wedgewatch.analyzers.job.history import Signature, signature
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.streams import Stream, Streams
+from wedgewatch.evidence.columns import packed
 from wedgewatch.evidence.history import UNKNOWN_OP
-from wedgewatch.evidence.table import column, packed, select
+from wedgewatch.evidence.table import column, select
 
 
 def play_forward(streams: Streams) -> Streams:
