@@ -1,5 +1,6 @@
 """The page, the Markdown and the trace."""
 
+import io
 import json
 import os
 import random
@@ -17,8 +18,10 @@ from properties.flight_dumps import dumps_of, save
 from properties.model import Call, message
 from properties.programs import flat
 from report_jobs import HOSTILE, stuck_job, with_text_everywhere
+from rich.console import Console
 from typer.testing import CliRunner
 
+import wedgewatch
 from wedgewatch.analyzers.analyze import analyze
 from wedgewatch.cli import report
 from wedgewatch.cli.main import build
@@ -168,6 +171,19 @@ def test_a_warning_is_told_in_words_and_not_by_colour_alone(severity, tmp_path):
     verdict.severity = severity
     for text in (next(report.render(verdict)).plain, markdown.render(evidence, verdict)):
         assert ("this is a warning" in text) == (severity == "warning")
+
+
+@pytest.mark.parametrize("width", [80, 200])
+@pytest.mark.parametrize("name", ["case-cache-drift", "sglang-skipped-send", "vllm-stopped-worker"])
+def test_a_narrow_terminal_breaks_no_path_in_pieces(name, width):
+    verdict = wedgewatch.triage(ROOT / "specimens" / name)
+    console = Console(width=width, file=io.StringIO())
+    for part in list(report.render(verdict, verbose=True))[1:-1]:
+        console.print(part)
+    text = console.file.getvalue()
+    assert max(map(len, text.splitlines())) <= width
+    assert {word for line in verdict.processes for word in line.place.split()} <= set(text.split())
+    assert width == 80 or text.split()[:3] == ["who", "role", "state"]
 
 
 @pytest.mark.parametrize("writer", [page, markdown, trace])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -73,16 +73,36 @@ def _text(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def _table(*columns: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for column in columns:
-        table.add_column(_text(column), overflow="fold")
-    return table
+class _Rows:
+    """A table, or two lines for each row where the table's columns would break a path in pieces."""
+
+    def __init__(self, *columns: str, heading: str = "") -> None:
+        self._heading = heading
+        self._wide = Table(box=None, pad_edge=False, header_style="dim")
+        for column in columns:
+            self._wide.add_column(_text(column))
+        self._narrow = Table.grid(padding=(0, 2))
+        self._narrow.add_column(overflow="fold", max_width=24)
+        self._narrow.add_column(overflow="fold")
+
+    def add(self, cells: list[Text], in_words: list[Text], place: str) -> None:
+        """The first cell says who. `in_words` are the others, but for the place, without their headers."""
+        self._wide.add_row(*cells)
+        lines = [Text(", ").join(filter(None, in_words)), _text(place and f"at {place}")]
+        self._narrow.add_row(cells[0], Text("\n").join(filter(None, lines)))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        unlimited = options.update_width(options.max_width + 1000)
+        if console.measure(self._wide, options=unlimited).maximum <= options.max_width:
+            yield self._wide
+        else:
+            yield from [_text(self._heading, "dim")] if self._heading else []
+            yield self._narrow
 
 
-def _process_table(verdict: Verdict, rows: list[list[ProcessVerdict]]) -> Table:
+def _process_table(verdict: Verdict, rows: list[list[ProcessVerdict]]) -> _Rows:
     by_id = {line.id: line for line in verdict.processes}
-    table = _table("who", "role", "state", "at", "waits on")
+    table = _Rows("who", "role", "state", "at", "waits on")
     for row in rows:
         first = row[0]
         lists = {id(line.waits_on): line.waits_on for line in row}.values()
@@ -91,17 +111,11 @@ def _process_table(verdict: Verdict, rows: list[list[ProcessVerdict]]) -> Table:
         ]
         others = [line.name or line.id for line in awaited if line.rank is None][:2]
         state = first.doing if first.state in ("waiting", "failed") and first.doing else first.state
-        table.add_row(
-            _text(_who(row)),
-            _text(first.role, _STYLES[first.role]),
-            _text(state),
-            _text(first.place),
-            _text(
-                ", ".join(
-                    filter(None, [fold_ranks((p.rank for p in awaited if p.rank is not None), 4), *others])
-                )
-            ),
-        )
+        ranks = fold_ranks((line.rank for line in awaited if line.rank is not None), 4)
+        peers, role = ", ".join(filter(None, [ranks, *others])), _text(first.role, _STYLES[first.role])
+        cells = [_text(_who(row)), role, _text(state), _text(first.place), _text(peers)]
+        noun = ("rank " if ranks.isdigit() else "ranks ") if ranks else ""
+        table.add(cells, [role, _text(state), _text(peers and f"waits on {noun}{peers}")], first.place)
     return table
 
 
@@ -112,12 +126,15 @@ def _who(row: list[ProcessVerdict]) -> str:
     return (row[0].name or row[0].id) + (f" ({len(row)})" if len(row) > 1 else "")
 
 
-def _difference_table(difference: Difference, verbose: bool) -> Table:
-    table = _table(f"first difference: #{difference.seq}", "op", "root", "bytes", "dtype", "at")
+def _difference_table(difference: Difference, verbose: bool) -> _Rows:
+    heading = f"first difference: #{difference.seq}"
+    table = _Rows(heading, "op", "root", "bytes", "dtype", "at", heading=heading)
     for side in difference.sides if verbose else difference.sides[:3]:
         root, size = (
             "" if side.root is None else str(side.root),
             "" if side.nbytes is None else f"{side.nbytes:,}",
         )
-        table.add_row(*map(_text, (name_ranks(side.ranks), side.op, root, size, side.dtype, side.place)))
+        cells = (name_ranks(side.ranks), side.op, root, size, side.dtype, side.place)
+        in_words = (side.op, root and f"root {root}", size and f"{size} bytes", side.dtype)
+        table.add(list(map(_text, cells)), list(map(_text, in_words)), side.place)
     return table
