@@ -6,10 +6,12 @@ from wedgewatch.evidence.base import Data
 from wedgewatch.evidence.stacks import Stack
 
 UNIQUE_ID = "UNIQUE_ID"  # stands for an op in a `LoggedOp`: the wait for the id that sets up a communicator
+FLUSHED = "flushed after an earlier error"  # ends the text of a `transport` message that is only an effect
 
 LoggedKind = Literal[
     "exception",
     "exit",  # its launcher saw it fail before any other, and had at least `siblings` ranks to end
+    "died",  # an engine has found `rank` dead, and names no signal that killed it
     "timeout",  # of an op, in a line that doesn't show whose it is
     "gloo_timeout",  # of a send or a receive, whose error is among its process's dumps
     "barrier_failed",  # `rank` of a group has `waited` in a monitored barrier for those that are `absent`
@@ -44,6 +46,7 @@ class Logged(Data):
     absent: tuple[int, ...] = ()
     waited: float = 0.0
     siblings: int = 0
+    at: float | None = None  # the time in its line, in seconds since 1 January
 
 
 class PeerOp(Data):
@@ -77,3 +80,4 @@ class LoggedOp(Data):
     pair: tuple[int, ...] = ()  # the two ranks within the group that a communicator is being set up for
     peers: list[PeerOp] = []
     lost_store: bool = False  # the wait ended because the store had gone
+    at: float | None = None  # the time in its line, in seconds since 1 January

@@ -40,6 +40,11 @@ class StackDump(Data):
     found_stopped: bool = False  # the dump failed because the process was stopped
     error: str = ""  # the exception that a traceback ends in, or the error that a log gives
 
+    @property
+    def is_past(self) -> bool:
+        """It shows where an error was raised, and not where the threads still were when it was taken."""
+        return self.source in ("traceback", "log")
+
 
 class SampledStack(Data):
     stack: Stack

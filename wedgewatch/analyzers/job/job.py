@@ -303,7 +303,7 @@ def _is_only_a_failed_wait(process: ProcessView) -> bool:
     if dumps and dumps[-1].error:
         return errors.ends_a_wait(dumps[-1].error, series.stack)
     # Where two processes print at once, a traceback may be parted from its error.
-    return bool(dumps) and dumps[-1].source == "traceback" and series.doing in frames.WAITS
+    return bool(dumps) and dumps[-1].is_past and series.doing in frames.WAITS
 
 
 def thresholds_of(processes: list[ProcessView]) -> Thresholds:

@@ -15,7 +15,7 @@ from wedgewatch.analyzers.job.lineup import FURTHEST_APART
 from wedgewatch.analyzers.stacks.errors import is_own_fault
 from wedgewatch.evidence.history import UNKNOWN_OP, Group, Op, Recording, Wait
 from wedgewatch.evidence.logs import UNIQUE_ID, Logged, LoggedOp, PeerOp
-from wedgewatch.evidence.process import Evidence, Process
+from wedgewatch.evidence.process import Evidence, Process, Status
 
 WORLD = "0"
 WAIT_FOR_ID = "the wait for NCCL's unique id"
@@ -58,6 +58,7 @@ def with_logged_ops(evidence: Evidence) -> list[Process]:
         elif entry.kind == "barrier_failed" and entry.process in records.by_id:
             _add_failed_barrier(records, entry)
     ops = [op for op in evidence.logged_ops if op.process in records.by_id]
+    _add_deaths(records, evidence.logged, ops)
     for process in {op.process: records.by_id[op.process] for op in ops if op.op}.values():
         # It came to the op, so an exception of its own doesn't show where it waits.
         process.dumps = [
@@ -108,6 +109,26 @@ class _Records:
             process.recording = Recording("log")
             self._made.add(process.id)
         return process.recording
+
+
+def _add_deaths(records: _Records, said: list[Logged], ops: list[LoggedOp]) -> None:
+    """Marks the ranks that an engine found dead, unless a timeout may have come first.
+
+    NCCL's watchdog ends a rank whose op has timed out, and then the rest of the job goes too.
+    """
+    timeouts = [op for op in ops if op.op and op.op != UNIQUE_ID]
+    waiters = {records.by_id[op.process].rank for op in timeouts}
+    # A timeout with no time may have come before anything.
+    times = [*(op.at for op in timeouts), *(entry.at for entry in said if entry.kind == "timeout")]
+    first = min((time or 0.0 for time in times), default=None)
+    for entry in said:
+        if entry.kind != "died" or entry.rank is None or entry.rank >= LARGEST_GROUP:
+            continue
+        if first is None or (entry.at is not None and entry.at < first and entry.rank not in waiters):
+            process = records.of_rank(entry.rank)
+            process.host = process.host or entry.host
+            if not (process.status and process.status.state == "gone"):
+                process.status = Status("gone")
 
 
 def _add_failed_barrier(records: _Records, said: Logged) -> None:

@@ -9,7 +9,7 @@ from wedgewatch.analyzers.observe import logs
 from wedgewatch.analyzers.report.phrases import at, listed, sentence, who
 from wedgewatch.analyzers.stacks.errors import is_own_fault
 from wedgewatch.analyzers.stacks.own_line import site_of
-from wedgewatch.evidence.logs import Logged, LoggedOp
+from wedgewatch.evidence.logs import FLUSHED, Logged, LoggedOp
 
 MOST_QUOTES = 3  # of each kind
 LONGEST_ERROR = 160  # characters
@@ -66,9 +66,8 @@ def lost_links(job: Job) -> list[str]:
         peers = list(dict.fromkeys(entry.peer for entry, _ in same if entry.peer))
         peers[MOST_QUOTES:] = [f"{len(peers) - MOST_QUOTES} more"] * (len(peers) > MOST_QUOTES)
         to, over = f" to {listed(peers)}" * bool(peers), f" over {link}" * bool(link)
-        found.append(
-            sentence(f"{_subject(same)} had a failed network connection{to}{over}: {same[0][0].text}")
-        )
+        error = min((entry.text for entry, _ in same), key=lambda text: text.endswith(FLUSHED))
+        found.append(sentence(f"{_subject(same)} had a failed network connection{to}{over}: {error}"))
     return found
 
 

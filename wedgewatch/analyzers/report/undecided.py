@@ -306,7 +306,7 @@ def _spins(waits: Waits) -> str:
 
 def _crash(waits: Waits) -> _Words | None:
     job = waits.job
-    if any(dump.source != "traceback" for process in job.ranks for dump in process.info.dumps):
+    if not all(dump.is_past and dump.stacks for process in job.ranks for dump in process.info.dumps):
         return None
     if raised := quotes.exceptions(job):
         decides = "Fix that exception. If other ranks hung after it, add their logs."

@@ -68,14 +68,14 @@ class Found:
         process.dumps = [*process.dumps, dump][-limits.DUMPS_KEPT :]
         return process
 
-    def log(self, speaker: Speaker, entry: Logged) -> Hashable:
+    def log(self, speaker: Speaker, entry: Logged, *, replaces: bool = True) -> Hashable:
         """Keeps a message, and returns its topic. The speaker joins the job only if it is surely a rank."""
         if speaker.is_named:
             is_rank = speaker.rank is not None or any(axis != "dp" for axis, _ in speaker.position)
             entry.process = self.process(speaker, maybe=not (is_rank or speaker.guesses)).id
         entry.host = entry.host or speaker.host
-        topic = entry.kind, entry.process, entry.host, entry.peer
-        if len(self.logged) < limits.MESSAGES_KEPT:
+        topic = entry.kind, entry.process, entry.host, entry.rank, entry.peer
+        if len(self.logged) < limits.MESSAGES_KEPT and (replaces or topic not in self.logged):
             self.logged[topic] = entry
         return topic
 

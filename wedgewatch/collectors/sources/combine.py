@@ -10,8 +10,6 @@ from wedgewatch.collectors.sources.nccl import ras
 from wedgewatch.collectors.sources.runs import Runs
 from wedgewatch.evidence.process import EarlierRun, Evidence, Process
 
-_AFTER_THE_FACT = ("traceback", "log")
-
 
 def add_runs(evidence: Evidence, runs: Runs) -> None:
     """The last run is the evidence. Each earlier one becomes evidence of its own."""
@@ -63,8 +61,8 @@ def _set_errors_aside(process: Process) -> None:
 
     A traceback shows the past, so a dump is the better sign of where a process is.
     """
-    errors = [dump for dump in process.dumps if dump.source in _AFTER_THE_FACT]
-    dumps = [dump for dump in process.dumps if dump.source not in _AFTER_THE_FACT]
+    errors = [dump for dump in process.dumps if dump.is_past]
+    dumps = [dump for dump in process.dumps if not dump.is_past]
     if not errors:
         return
     last = next((dump for dump in reversed(errors) if dump.stacks), errors[-1])

@@ -22,6 +22,15 @@ class Speaker(NamedTuple):
     def is_named(self) -> bool:
         return bool(self.rank is not None or self.pid or self.name or self.position or self.guesses)
 
+    @property
+    def writer(self) -> str:
+        """The labels that all lines of one message share. torch puts `[rankN]` only on the first."""
+        return self.stream.partition("[rank")[0].rstrip()
+
+    @property
+    def replica(self) -> int | None:
+        return dict(self.position).get("dp")
+
     def at_place(self, local: int) -> "Speaker":
         """For a line that gives a rank within a group. That is the global rank only in the default group."""
         if self.rank is not None:

@@ -5,7 +5,7 @@ because the logs of several hosts, one after the other in a file, look much like
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -38,7 +38,11 @@ class Span:
     ended: set[int] = field(default_factory=set)  # the ranks that can't complain again
     first_trouble: float | None = None
     last_trouble: float | None = None
-    progress: int = 0  # lines that show work to advance
+    progress: Counter[int | None] = field(default_factory=Counter)  # lines that show it, by their replica
+
+    def progress_of(self, replica: int | None) -> int:
+        """The lines that show one replica's work to advance. None stands for any replica."""
+        return self.progress.total() if replica is None else self.progress[replica] + self.progress[None]
 
     def start(self, raw: str, rank: int | None = None) -> None:
         """Notes that a rank has joined the world or, without one, that the job was launched."""
@@ -71,8 +75,11 @@ class Span:
 
     def join(self, other: "Span") -> None:
         self.began = other.began if self.began is None else self.began
-        self.first_trouble = other.first_trouble if self.first_trouble is None else self.first_trouble
-        self.last_trouble = self.last_trouble if other.last_trouble is None else other.last_trouble
+        # One host's log may follow another's in a file, so `other` need not be the later part.
+        ends = (self.first_trouble, self.last_trouble, other.first_trouble, other.last_trouble)
+        if known := [time for time in ends if time is not None]:
+            ordered = sorted(known, key=lambda time: times.between(known[0], time) or 0.0)
+            self.first_trouble, self.last_trouble = ordered[0], ordered[-1]
         self.launched |= other.launched
         self.started |= other.started
         self.troubles |= other.troubles

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from wedgewatch import engines
-from wedgewatch.collectors.sources import limits
+from wedgewatch.collectors.sources import limits, times
 from wedgewatch.collectors.sources.base import KILLERS, LineSource
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
 from wedgewatch.engines.facts import Message
@@ -15,24 +15,21 @@ from wedgewatch.evidence.process import Status
 _MESSAGES = engines.all_of(lambda engine: engine.messages)
 _EACH_COUNTS = ("launch", "process", "rank", "death", "stall")  # of the other kinds, only the latest do
 _EXIT_CODE = re.compile(r"exit code:? (-\d{1,3})\b")
-_NCCL_TIMEOUT = "Watchdog caught collective"
 _GAUGES = {name: kind for name, kind in engines.METRICS.items() if kind != "tokens"}
 _SAMPLE = re.compile(r"([\w:]+)(\{.*\})? (\d{1,24})(?:\.[\de+]{0,24})?(?: \d+)?$")
 
 
 class EngineLog(LineSource):
-    cues = (_NCCL_TIMEOUT, *(message.cue for message in _MESSAGES if message.kind in _EACH_COUNTS))
+    cues = tuple(message.cue for message in _MESSAGES if message.kind in _EACH_COUNTS)
     latest_cues = tuple(message.cue for message in _MESSAGES if message.kind not in _EACH_COUNTS)
 
     stalls: dict[tuple[Speaker, str], Logged] = {}
-    timed_out: bool = False
 
     def read(self, line: Line) -> bool:
         text = line.text[:100_000]  # a dump of a step lists all its requests
         for message in _MESSAGES:
             if message.cue in text and (match := re.search(message.pattern, text)):
                 self._note(message, match, line)
-        self.timed_out |= _NCCL_TIMEOUT in text
         return False
 
     def _note(self, message: Message, match: re.Match[str], line: Line) -> None:
@@ -47,39 +44,45 @@ class EngineLog(LineSource):
         self.found.recognise("engine log")
         if message.kind == "rank":
             span.start(line.raw, int(said["rank"]))
-            self.found.world_size, self.timed_out = int(said["world_size"]), False
+            self.found.world_size = int(said["world_size"])
             if speaker.pid:
                 self.found.process(speaker._replace(rank=int(said["rank"])), maybe=True)
         elif message.kind == "death":
             local = said.get("local_rank")
             span.trouble("death", line.raw, int(local) if local else None)
-            self._note_death(said, match.string, speaker.host)
+            self._note_death(said, line)
         elif message.kind in ("load", "note"):
             self.found.note(message.cue, message.finding.format_map(said))
         elif message.kind == "progress":
-            span.progress += 1
-            span.troubles = {trouble for trouble in span.troubles if trouble[0] != "stall"}
-            self.stalls.clear()
+            self._note_progress(speaker.replica)
         elif len(self.stalls) < limits.MESSAGES_KEPT:
             if message.kind == "stall":
                 span.trouble("stall", line.raw, None)
             self.stalls[speaker, message.cue] = Logged(message.kind, message.finding.format_map(said))
 
-    def _note_death(self, said: dict[str, str], text: str, host: str) -> None:
-        code = _EXIT_CODE.search(text)
-        killer = KILLERS.get(code[1], "") if code else ""
-        # After a timeout, NCCL's watchdog ends the ranks that waited. A parent that reports its
-        # children by pid also reports those that it has ended itself.
-        if not killer and (self.timed_out or said.get("pid")):
+    def _note_progress(self, replica: int | None) -> None:
+        """Drops the stalls that are over. One replica's work says nothing of another's."""
+        span = self.found.span
+        span.progress[replica] += 1
+        self.stalls = {
+            (speaker, cue): entry
+            for (speaker, cue), entry in self.stalls.items()
+            if replica is not None and speaker.replica not in (None, replica)
+        }
+        if not self.stalls:
+            span.troubles = {trouble for trouble in span.troubles if trouble[0] != "stall"}
+
+    def _note_death(self, said: dict[str, str], line: Line) -> None:
+        code, host = _EXIT_CODE.search(line.text), line.speaker.host
+        ranks = list(map(int, re.findall(r"\b\d{1,6}\b", said.get("ranks") or said.get("local_rank", ""))))
+        if not (code and code[1] in KILLERS):
+            # A parent that reports its children by pid also reports those that it has ended itself.
+            for rank in ranks:
+                self.found.log(Speaker(host=host), Logged("died", rank=rank, at=times.time_in(line.raw)))
             return
-        if said.get("pid"):
-            dead = [Speaker(pid=int(said["pid"]), host=host)]
-        elif said.get("ranks"):
-            dead = [Speaker(rank=int(rank)) for rank in re.findall(r"\b\d{1,6}\b", said["ranks"])]
-        else:
-            dead = [Speaker(guesses=(int(said["local_rank"]),), host=host)]
-        for who in dead:
-            self.found.process(who).status = Status("gone", exit_signal=killer)
+        dead = [Speaker(rank=n) if said.get("ranks") else Speaker(guesses=(n,), host=host) for n in ranks]
+        for who in [Speaker(pid=int(said["pid"]), host=host)] if said.get("pid") else dead:
+            self.found.process(who).status = Status("gone", exit_signal=KILLERS[code[1]])
 
     def finish(self) -> None:
         # Only a stall after the last sign of progress still stands.

@@ -23,12 +23,12 @@ class Builds(LineSource):
         if "JIT ops" in line.text and (build := _BUILD.search(line.text, 0, 2000)):
             builders = self.open.pop(build[2], (0, 0))[0] + (1 if build[1] == "L" else -1)
             if builders > 0 and len(self.open) < limits.FINDINGS_KEPT:
-                self.open[build[2]] = builders, self.found.span.progress
+                self.open[build[2]] = builders, self.found.span.progress.total()
         return False
 
     def finish(self) -> None:
         for name, (_, progress) in self.open.items():
-            if progress == self.found.span.progress:
+            if progress == self.found.span.progress.total():
                 self.found.log(Speaker(), Logged("building", f"FlashInfer's kernel {name[:60]}"))
                 self.found.recognise("kernel builds")
 

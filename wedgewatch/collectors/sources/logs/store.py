@@ -30,7 +30,7 @@ _CONNECT = re.compile(
     r" address of) \((?P<host>[^\s,()]{1,253}), (?P<port>\d{1,5})\)"
 )
 _KEY = re.compile(r"wait timeout after \d+ms, keys.{0,120}|(?:DistStoreError|RuntimeError): Socket Timeout")
-_PASSED = "Completed store-based barrier"
+_PASSED = re.compile(r"Rank (\d{1,7}): Completed store-based barrier")
 _RENDEZVOUS = re.compile(r"RendezvousTimeoutError")
 
 
@@ -46,23 +46,21 @@ class StoreErrors(LineSource):
         "is setting up NCCL communicator",
         "waiting for clients",
         "store based barrier",
-        _PASSED,
+        "Completed store-based barrier",
         "client socket has",
         "wait timeout after",
         "Socket Timeout",
         "RendezvousTimeoutError",
     )
 
-    waiting: set[Hashable] = set()  # the topics of the waits at a barrier that has not been passed
+    waiting: dict[tuple[str, int], Hashable] = {}  # each wait's topic, by its writer and its rank
 
     def read(self, line: Line) -> bool:
         text, speaker = line.text[:2000], line.speaker
         if not any(cue in text for cue in self.cues if isinstance(cue, str)):
             return False
-        if _PASSED in text:
-            for topic in self.waiting:
-                self.found.logged.pop(topic, None)
-            self.waiting.clear()
+        if passed := _PASSED.search(text):
+            self.found.logged.pop(self.waiting.pop((speaker.writer, int(passed[1])), None), None)
         elif unique_id := _UNIQUE_ID.search(text):
             self._add_unique_id(line, unique_id)
         elif count := _JOINED.search(text) or _BARRIER.search(text):
@@ -72,7 +70,7 @@ class StoreErrors(LineSource):
             what = f"only {count['came']} of {count['world']} had joined"
             if said.get("waiting"):  # it goes on waiting, and the others may yet come
                 entry = Logged("starting", f"start-up was waiting at the store, where {what}")
-                self.waiting.add(self.found.log(speaker, entry))
+                self.waiting[speaker.writer, int(said["rank"])] = self.found.log(speaker, entry)
                 self.found.recognise("store errors")
             else:
                 self._add(line, speaker, count[0], Logged("store", what))

@@ -25,56 +25,69 @@ _FINGERPRINT = re.compile(
 class DesyncReport(LineSource):
     cues = ("Timeout at collective", "To our best knowledge", "CollectiveFingerPrint(")
 
-    report: LoggedOp | None = None
-    seq: int = 0  # of the heading above
+    # All by the writer, since several ranks report at once.
+    above: dict[str, Speaker] = {}  # the last rank that had its prefix on a line
+    reports: dict[str, LoggedOp | None] = {}  # None for one whose author can't be told
+    seqs: dict[str, int] = {}  # of the last heading
 
     def read(self, line: Line) -> bool:
-        text = line.text
+        text, writer = line.text, line.speaker.writer
+        if line.speaker.rank is not None:
+            self.above[writer] = line.speaker
         if "CollectiveFingerPrint(" in text:
             self._add_fingerprints(line)
         if "[" not in text and "#" not in text:
             return False
         if reporter := _REPORTER.search(text):
-            self.report = self._own(line, int(reporter[1]), reporter[2], int(reporter[3]))
+            self.reports[writer] = self._own(line, int(reporter[1]), reporter[2], int(reporter[3]))
         if heading := _HEADING.search(text):
-            self.seq = int(heading[1])
+            self.seqs[writer] = int(heading[1])
         states = [
             *_NEVER.finditer(text),
             *_LAGGING.finditer(text),
-            *(_STATE.finditer(text) if self.seq else ()),
+            *(_STATE.finditer(text) if writer in self.seqs else ()),
         ]
         for state in states:
             said = state.groupdict("")
-            seq = 0 if state.re is _NEVER else int(said.get("seq") or self.seq)
+            seq = 0 if state.re is _NEVER else int(said.get("seq") or self.seqs[writer])
             finished = said.get("state", "finished") == "finished"
             ranks = map(int, said["ranks"].split(","))
-            self._add(line, [PeerOp(local, seq, said.get("op", ""), finished) for local in ranks])
+            op = op_name(said["op"]) if "op" in said else ""
+            self._add(line, [PeerOp(local, seq, op, finished) for local in ranks])
         return bool(reporter or heading or states)
 
-    def _own(self, line: Line, local: int, op: str, seq: int) -> LoggedOp:
-        """The report has no prefix, so its author is the rank that has just timed out at that place."""
+    def _own(self, line: Line, local: int, op: str, seq: int) -> LoggedOp | None:
+        """The timeout that a report goes on from. Its lines give only the author's place in a group.
+
+        So it is that of the rank whose prefix stands above, or of the only rank that timed out at that place.
+        """
         self.found.recognise("desync report")
-        recent = reversed(self.found.logged_ops[-256:])
-        own = next((each for each in recent if each.local == local and each.op), None)
-        if own and (line.speaker.rank is None or own.process == self.found.process(line.speaker).id):
-            return own
+        recent = self.found.logged_ops[-256:]
+        timeouts = {each.process: each for each in recent if each.local == local and each.op}
+        above = self.found.processes.get(self.above.get(line.speaker.writer, line.speaker))
+        if above and above.id in timeouts:
+            return timeouts[above.id]
+        if timeouts and line.speaker.rank is None:
+            return timeouts.popitem()[1] if len(timeouts) == 1 else None
         own = logged_op(self.found.process(line.speaker.at_place(local)).id, local, seq, op)
         self.found.add_op(own)
         return own
 
     def _add(self, line: Line, peers: list[PeerOp]) -> None:
-        if self.report is None:  # the paste begins below the report's first line
-            timeouts = (each for each in reversed(self.found.logged_ops) if each.op)
-            self.report = next(timeouts, None)
-        if self.report is None:
-            waiting = next((peer for peer in peers if not peer.finished), None)
-            author = Speaker(name="the rank that timed out") if line.speaker.rank is None else line.speaker
-            self.report = logged_op(self.found.process(author).id, -1, peers[0].seq + (not waiting), "")
-            self.found.add_op(self.report)
-            self.found.recognise("desync report")
-        for peer in peers:
-            peer.op = peer.op and op_name(peer.op)
-        self.report.peers += peers
+        if line.speaker.writer not in self.reports:
+            self.reports[line.speaker.writer] = self._headless(line, peers[0])
+        if report := self.reports[line.speaker.writer]:
+            report.peers += peers
+
+    def _headless(self, line: Line, first: PeerOp) -> LoggedOp:
+        """The timeout for a report whose first line is not in the paste."""
+        if timeout := next((each for each in reversed(self.found.logged_ops) if each.op), None):
+            return timeout
+        author = Speaker(name="the rank that timed out") if line.speaker.rank is None else line.speaker
+        own = logged_op(self.found.process(author).id, -1, first.seq + first.finished, "")
+        self.found.add_op(own)
+        self.found.recognise("desync report")
+        return own
 
     def _add_fingerprints(self, line: Line) -> None:
         prints = _FINGERPRINT.findall(line.text[:3000])

@@ -2,10 +2,9 @@
 
 import re
 
-from wedgewatch.collectors.sources import limits
 from wedgewatch.collectors.sources.base import LineSource, shorten
 from wedgewatch.collectors.sources.prefixes import Line, Speaker
-from wedgewatch.evidence.logs import Logged
+from wedgewatch.evidence.logs import FLUSHED, Logged
 
 _PEER = r"(?P<peer>[^\s<>]{1,253})(?:<\d{1,5}>)?"
 _IB, _TCP = "InfiniBand or RoCE", "TCP"
@@ -25,12 +24,11 @@ _DEVICE = re.compile(r"\bhca (\w{1,30})|\b(mlx\d_\w{1,20})")
 # ibv_wc_status
 _STATUSES = {
     "4": "a local protection error",
-    "5": "flushed after an earlier error",
+    "5": FLUSHED,
     "10": "a remote access error",
     "12": "the peer did not answer, after all retries",
     "13": "the peer was not ready, after all retries",
 }
-_FLUSHED = "5"
 _REMOTE_ERROR = "remote process exited or there was a network error"
 _LINES_TO_LAST_ERROR = 5
 
@@ -48,14 +46,13 @@ class TransportErrors(LineSource):
     )
 
     # torch's error has the rank's prefix on its first line only, and NCCL's words on a later one.
-    quoting: tuple[int, Speaker] | None = None
-    explained: set[str] = set()  # the peers of which an error other than a flush was logged
+    quoting: dict[str, Line] = {}  # that first line, by its writer
 
     def read(self, line: Line) -> bool:
         text, speaker = line.text[:2000], line.speaker
         if "NCCL error" in text or "DistBackendError" in text:
             if speaker.rank is not None:
-                self.quoting = line.number, speaker
+                self.quoting[speaker.writer] = line
             if _REMOTE_ERROR in text:
                 self._add(speaker, Logged("transport", _REMOTE_ERROR))
         if not any(word in text for word in ("NET/", "ocket", "Net ", "Net:", "ibv_", "remote peer")):
@@ -73,17 +70,14 @@ class TransportErrors(LineSource):
             entry.text = f"status {said['status']}, {_STATUSES[said['status']]}"
         if device := _DEVICE.search(text):
             entry.link += f" on {device[1] or device[2]}"
+        above = self.quoting.get(speaker.writer)
         if origin := _ORIGIN.search(text, 0, error.start()):
             entry.host, speaker = origin[1], speaker._replace(pid=speaker.pid or int(origin[2]))
-        elif speaker.rank is None and self.quoting and line.number - self.quoting[0] <= _LINES_TO_LAST_ERROR:
-            speaker = self.quoting[1]
-        # The work that an error has flushed says nothing of that error, so it doesn't replace it.
-        flushed = said.get("status") == _FLUSHED
-        if not (flushed and entry.peer in self.explained):
-            self._add(speaker, entry)
-        if not flushed and len(self.explained) < limits.MESSAGES_KEPT:
-            self.explained.add(entry.peer)
+        elif speaker.rank is None and above and line.number - above.number <= _LINES_TO_LAST_ERROR:
+            speaker = above.speaker
+        self._add(speaker, entry)
 
     def _add(self, speaker: Speaker, entry: Logged) -> None:
-        self.found.log(speaker, entry)
+        # The work that an error has flushed says nothing of that error, so it doesn't replace it.
+        self.found.log(speaker, entry, replaces=not entry.text.endswith(FLUSHED))
         self.found.recognise("NCCL transport errors")

@@ -48,8 +48,7 @@ class NcclWatchdog(LineSource):
 
     latest: dict[Speaker, LoggedOp] = {}
     ended: set[Speaker] = set()
-    awaiting_site: LoggedOp | None = None
-    timed_out_at: dict[Speaker, float | None] = {}
+    awaiting_site: dict[str, LoggedOp] = {}  # by the writer of the stack that is being read
     prefixed: bool = False  # some line has torch's prefix, so one without it is a repeat
     broken: Line | None = None  # a timeout's line that a paste has broken before the op
     unprefixed: set[Speaker] = set()
@@ -60,12 +59,13 @@ class NcclWatchdog(LineSource):
             line = broken._replace(text=f"{broken.text} {line.text}")
         text = line.text[:3000]
         if text.startswith("#"):
-            self._read_caller(text)
+            self._read_caller(text, line.speaker.writer)
             return False
         if _GIL in text:
             self._log(line.speaker, Logged("gil_held"))
         if "Stack trace of the failed collective" in text:
-            self.awaiting_site = self.latest.get(line.speaker) or next(reversed(self.latest.values()), None)
+            if op := self.latest.get(line.speaker) or next(reversed(self.latest.values()), None):
+                self.awaiting_site[line.speaker.writer] = op
             return True
         if "Rank " not in text:
             if not self.latest and (work := _ANY_WORK.search(text)):
@@ -96,7 +96,9 @@ class NcclWatchdog(LineSource):
             self._log(speaker, Logged("watchdog_stuck", f"{stuck[1]} s" if stuck[1] else ""))
         elif "taking the entire process down" in text:
             self.ended.add(speaker)
-            self.found.span.ended.add(int(local) if speaker.rank is None else speaker.rank)
+            # Its timeout may lie before a cut in the log, and must not seem to follow its end.
+            span = self.found.span
+            span.ended |= span.troubled & {int(local) if speaker.rank is None else speaker.rank}
         else:
             return False
         return True
@@ -129,12 +131,11 @@ class NcclWatchdog(LineSource):
     ) -> None:
         seq, name, at = int(work["seq"] or 1), work["op"], times.time_in(line.raw)
         last = self.latest.get(speaker)
-        again = last is not None and (last.seq, last.op) == (seq, name)
-        if again:
+        if last is not None and (last.seq, last.op) == (seq, name):
             # A job that is restarted often hangs at the same op again.
-            apart = abs(times.between(self.timed_out_at[speaker], at) or 0.0)
+            apart = abs(times.between(last.at, at) or 0.0)
             lives_on = speaker not in self.ended and apart <= NEVER_TWICE
-            if is_repeat or lives_on or at == self.timed_out_at[speaker]:
+            if is_repeat or lives_on or at == last.at:
                 return
         if not is_repeat:
             other_op = at is None and all(
@@ -147,12 +148,12 @@ class NcclWatchdog(LineSource):
         if work["numel"]:
             op.sizes = int(work["numel"]), int(work["out"])
             op.numel = op.sizes[name == "_ALLGATHER_BASE"]  # the hooks give an all_gather's output too
-        op.waited = int(work["timeout"]) / 1000
-        self.latest[speaker], self.timed_out_at[speaker] = op, at
+        op.waited, op.at = int(work["timeout"]) / 1000, at
+        self.latest[speaker] = op
         self._keep(op)
 
     def _add_unplaced(self, line: Line, said: str) -> None:
-        self._log(Speaker(host=line.speaker.host), Logged("timeout", said))
+        self._log(Speaker(host=line.speaker.host), Logged("timeout", said, at=times.time_in(line.raw)))
 
     def _log(self, speaker: Speaker, entry: Logged) -> None:
         self.found.log(speaker, entry)
@@ -174,9 +175,9 @@ class NcclWatchdog(LineSource):
         self.found.add_op(op)
         self.found.recognise("NCCL watchdog")
 
-    def _read_caller(self, text: str) -> None:
-        if self.awaiting_site and (caller := _CALLER.match(text)) and "/torch/" not in caller[1]:
-            self.awaiting_site.site, self.awaiting_site = caller[1], None
+    def _read_caller(self, text: str, writer: str) -> None:
+        if writer in self.awaiting_site and (caller := _CALLER.match(text)) and "/torch/" not in caller[1]:
+            self.awaiting_site.pop(writer).site = caller[1]
 
 
 def _name_group(op: LoggedOp, group: re.Match[str]) -> None:

@@ -52,13 +52,13 @@ class Tracebacks(LineSource):
         if text.endswith(("Traceback (most recent call last):", "─╮")) and "Traceback (most" in text:
             self._end(stream, "")
             self.open[stream] = _Traceback(
-                line.speaker, self.threads.pop(stream, ""), self.found.span.progress
+                line.speaker, self.threads.pop(stream, ""), self._progress(line.speaker)
             )
             return True
         traceback = self.open.get(stream)
         if traceback is None and stream not in self.heard and FRAME.match(text):  # a paste may begin here
             traceback = self.open[stream] = _Traceback(
-                line.speaker, "", self.found.span.progress, headed=False
+                line.speaker, "", self._progress(line.speaker), headed=False
             )
         if traceback is None:
             if text.startswith(("During handling of the above", "The above exception was")):
@@ -92,8 +92,11 @@ class Tracebacks(LineSource):
             self._end(stream, "")
         for speaker, kinds in self.ended.items():
             for traceback in kinds.values():
-                if self.found.span.progress - traceback.progress < _OUTLIVED_BY:
+                if self._progress(speaker) - traceback.progress < _OUTLIVED_BY:
                     self._add(speaker, traceback)
+
+    def _progress(self, speaker: Speaker) -> int:
+        return self.found.span.progress_of(speaker.replica)
 
     def _end(self, stream: str, error: str) -> None:
         traceback = self.open.pop(stream, None)
