@@ -56,7 +56,7 @@ def test_no_mix_of_sources_names_a_rank_that_only_waits_behind_the_cycle(size):
 def test_a_verdict_on_the_stacks_places_does_not_rule_out_that_ranks_differ():
     job = mixed_cycle(6, 0).job
     verdict = sources.judge(job, dict.fromkeys(("dumps", "stacks"), job.ranks))
-    assert verdict.cause == "mismatch"
+    assert "at places that differ" in verdict.summary
     assert not any("Disagreement" in line for line in verdict.ruled_out)
 
 

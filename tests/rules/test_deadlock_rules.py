@@ -4,8 +4,9 @@ from hand_built import answer, collective, gpu, host, pasted, rank, receive, wai
 from wedgewatch.analyzers.observe.observation import Basis
 from wedgewatch.analyzers.report.confidence import confidence
 from wedgewatch.analyzers.rules import all_waiting, cycles, devices, mismatch
+from wedgewatch.analyzers.waits.blocked import Certainty
 from wedgewatch.evidence import causes
-from wedgewatch.evidence.history import Op
+from wedgewatch.evidence.history import Op, Thresholds
 
 SYNC = Op("item()", "sync", state="open")
 
@@ -27,6 +28,20 @@ def test_a_less_certain_cycle_needs_a_stall_and_is_only_likely(how):
     assert cycles.find(found, stalled=False) is None
     finding = cycles.find(found, stalled=True)
     assert answer(finding) == (causes.CYCLE, [0, 1]) and confidence(finding, found, True) == "likely"
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize(
+    ("certainty", "advice"), [(Certainty.LASTING, "If the job still"), (Certainty.SURE, "Restart the job")]
+)
+def test_a_cycle_that_is_only_a_warning_does_not_call_for_a_restart_at_once(trains, certainty, advice):
+    ops = [collective(), collective(), receive(None)]
+    ranks = [rank(n, op, thresholds=Thresholds(always_busy=trains)) for n, op in enumerate(ops)]
+    found = waits(ranks, *(host(n, "waiting", op) for n, op in enumerate(ops)))
+    found.of[found.job.processes[2]][0].certainty = certainty
+    finding = cycles.find(found, stalled=False)
+    assert (answer(finding), finding.may_pass) == ((causes.CYCLE, [2]), certainty == Certainty.LASTING)
+    assert finding.advice[0].startswith(advice)
 
 
 def test_waits_that_have_just_begun_are_no_cycle():
@@ -95,6 +110,17 @@ def at_places(*lines, **how):
 def test_of_ranks_that_all_wait_for_nobody_known_the_one_elsewhere_is_named():
     assert answer(all_waiting.find(at_places(5, 9, 5), stalled=True)) == (causes.MISMATCH, [1])
     assert answer(all_waiting.find(at_places(5, 5, 5), stalled=True)) == (causes.BELOW_PYTHON, [])
+
+
+def test_among_three_places_nobody_is_named_since_some_only_wait_behind_others():
+    assert answer(all_waiting.find(at_places(*[5] * 6, 9, 7), stalled=True)) == (causes.CYCLE, [])
+
+
+def test_a_rank_in_a_sync_may_only_be_behind_the_op_that_the_others_wait_in():
+    calls = [SYNC, *[Op("barrier", "waiting", state="open")] * 3]
+    seen = [host(n, "waiting", call, Basis.STACK, None) for n, call in enumerate(calls)]
+    found = waits([pasted(n, 4, 5 if n else 9) for n in range(4)], *seen)
+    assert answer(all_waiting.find(found, stalled=True)) == (causes.CYCLE, [])
 
 
 def test_ranks_that_all_wait_may_be_well():

@@ -19,7 +19,8 @@ FAILED_BARRIER = traceback(IN_A_BARRIER, LOST_PEER)
         ([SYNC, RECV, BARRIER], []),
         ([RECV, RECV, BARRIER], []),
         ([ALL_REDUCE, ALL_REDUCE, BARRIER, BARRIER], []),
-        ([SYNC, RECV, BARRIER, BARRIER, BARRIER], [0, 1]),
+        ([RECV, RECV, BARRIER, BARRIER, BARRIER], [0, 1]),
+        ([SYNC, RECV, BARRIER, BARRIER, BARRIER], []),
     ],
 )
 def test_of_ranks_that_all_wait_only_those_that_stand_out_are_named(tmp_path, stacks, culprits):

@@ -13,6 +13,7 @@ from wedgewatch.analyzers.analyze import Judgement, to_verdict
 from wedgewatch.analyzers.analyze import analyze as analyze
 from wedgewatch.analyzers.compare import agreement, lateness
 from wedgewatch.analyzers.compare.lateness import Slow
+from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job import clock
 from wedgewatch.analyzers.job.gpus import GpuIndex
 from wedgewatch.analyzers.job.job import Job
@@ -20,7 +21,7 @@ from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.analyzers.report.phrases import at as at
 from wedgewatch.analyzers.report.phrases import duration as duration
 from wedgewatch.analyzers.report.phrases import listed as listed
-from wedgewatch.analyzers.rules import other_hosts, slow, stragglers
+from wedgewatch.analyzers.rules import other_hosts, slow, stragglers, ties
 from wedgewatch.analyzers.rules.straggler_causes import is_computing
 from wedgewatch.analyzers.stacks import children, frames
 from wedgewatch.analyzers.waits.waits import Waits
@@ -270,25 +271,11 @@ class Look:
         They take part in something unfinished of its own or of each other's: an op, or the end of the job,
         since a launcher answers one death with all the others.
         """
-        parts_in: dict[object, set[str]] = {"the end": set()}
-        concerns: dict[str, set[object]] = defaultdict(set)
-        for process, waits in Waits(self._job).of.items():
-            if (replica := replica_of.get(process.id)) is None:
-                continue
-            if process.gone:
-                parts_in["the end"].add(replica)
-                concerns[replica].add("the end")
-            for peers in (blocked.peers for blocked in waits):
-                concerns[replica].add(peers)
-                if peers not in parts_in:  # all who wait in one collective share it
-                    others = peers.view.members if peers.view and peers.seq else peers.absent + peers.present
-                    parts_in[peers] = {replica_of[other.id] for other in others if other.id in replica_of}
-        tied, found = set[str](), {own}
-        while found:
-            tied |= found
-            reached = {each for replica in found for each in concerns[replica]}
-            found = {replica for each in reached for replica in parts_in[each]} - tied
-        return tied
+        placed = [process for process in self._job.processes if process.id in replica_of]
+        replicas = grouped((replica_of[process.id], process) for process in placed)
+        wholes = [*replicas.values(), [process for process in placed if process.gone]]
+        tied = ties.tied_to(Waits(self._job), replicas.get(own, []), set(placed).__contains__, wholes)
+        return {own, *(replica_of[process.id] for process in tied)}
 
 
 def _overdue(each: clock.Clock) -> float | None:

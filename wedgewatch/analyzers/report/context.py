@@ -44,7 +44,10 @@ def add(waits: Waits, clocks: list[Clock], finding: Finding) -> list[str]:
         finding.evidence += probes.snapshot_lines(job) + _wedge_lines(waits, clocks, finding)
         has_histories = job.shows.every_op or not job.evidence.logged_ops  # a log has only the last op
         # Ranks may differ in calls that no history holds.
-        agree = has_histories and finding.cause is not causes.MISMATCH
+        may_differ = finding.cause is causes.MISMATCH or (
+            finding.cause is causes.CYCLE and not finding.culprits
+        )
+        agree = has_histories and not may_differ
         finding.ruled_out += filter(None, [comparison.identical if agree else "", _nobody_gone(waits)])
         finding.ruled_out += job.ras.ruled_out + probes.ruled_out(job)
     finding.evidence += [

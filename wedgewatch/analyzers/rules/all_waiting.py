@@ -4,6 +4,7 @@ import re
 
 from wedgewatch.analyzers.compare.alignment import odd_ones_out
 from wedgewatch.analyzers.grouping import grouped
+from wedgewatch.analyzers.job.job import Job
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.observe.pipeline import FROM_STAGE_BEFORE
@@ -27,7 +28,7 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
     waiting = [blocked for process in ranks if (blocked := waits.blocked.get(Actor.host(process)))]
     if len(waiting) < max(len(ranks), 2) or any(blocked.seen.moved for blocked in waiting):
         return None
-    if job.unseen and not (stalled and _stands_without_the_unseen(waiting)):
+    if job.unseen and not (stalled and _stands_without_the_unseen(job, waiting)):
         return None
     only_errors = all(blocked.peers is waits.unnamed for blocked in waiting)
     # Those that log an error needn't be all the ranks, and one that has lost a peer shows another.
@@ -49,7 +50,7 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
         places = [waiting]  # a sync may be behind any op
     # Ranks run ahead of a stuck GPU by different amounts, and later stages only wait for them.
     first = [blocked for blocked in waiting if blocked.op.name != FROM_STAGE_BEFORE]
-    if first and all(blocked.op.kind == "sync" for blocked in first) and not _odd_in_a_stage(first):
+    if first and all(blocked.op.kind == "sync" for blocked in first) and not _odd_in_a_stage(job, first):
         waiting, places = first, [first]
     if len(places) == 1 or any(waits.gpu(process).error for process in ranks):
         finding = devices.describe(waits, waiting)
@@ -58,9 +59,9 @@ def find(waits: Waits, stalled: bool) -> Finding | None:
         finding.unconfirmed |= not spin and finding.cause.kind == "deadlock"
         return finding
     # The stages of a pipeline are at different places by design, so none of them is the odd one.
-    in_transfers = _is_transfer(places[0][0])
-    culprits = _odd_in_a_stage(waiting) or (
-        ranks if in_transfers else odd_ones_out([[blocked.process for blocked in place] for place in places])
+    is_telling = _are_two_sides(places) and not _is_transfer(places[0][0])
+    culprits = _odd_in_a_stage(job, waiting) or (
+        odd_ones_out([[blocked.process for blocked in place] for place in places]) if is_telling else ranks
     )
     if len(culprits) == len(ranks) > 2:
         # Behind a failed GPU, too, every rank times out in some op.
@@ -85,12 +86,25 @@ def _none_stands_out(waits: Waits, waiting: list[Blocked]) -> Finding:
     )
 
 
-def _odd_in_a_stage(waiting: list[Blocked]) -> list[ProcessView]:
-    """The few ranks that are at another place than the many of their own stage."""
+def _are_two_sides(places: list[list[Blocked]]) -> bool:
+    """Whether these places can be the two sides of one op, so that the smaller has gone wrong.
+
+    A third place shows that some ranks only wait behind others, and a sync may be behind any op.
+    """
+    return len(places) == 2 and not any(place[0].op.kind == "sync" for place in places)
+
+
+def _odd_in_a_stage(job: Job, waiting: list[Blocked]) -> list[ProcessView]:
+    """The few ranks that are at another place than the many of their own stage.
+
+    An engine's stage runs in step, so there any other place tells.
+    """
     stages = grouped((blocked.process.info.position.get("pp", 0), blocked) for blocked in waiting)
     odd = []
     for stage in stages.values():
-        usual, *others = _by_place(stage)
+        usual, *others = places = _by_place(stage)
+        if not (job.in_engine or _are_two_sides(places)):
+            continue
         # One rank of a stage receives for all, which wait for it in a broadcast.
         rest = [b.process for place in others for b in place if len(stages) == 1 or not _is_transfer(b)]
         if len(usual) >= USUAL_FOR_EACH_ODD * len(rest) and not _is_transfer(usual[0]):
@@ -102,11 +116,11 @@ def _is_transfer(blocked: Blocked) -> bool:
     return bool(_POINT_TO_POINT.search(blocked.op.name))
 
 
-def _stands_without_the_unseen(waiting: list[Blocked]) -> bool:
+def _stands_without_the_unseen(job: Job, waiting: list[Blocked]) -> bool:
     """Whether one host's stacks are enough: a rank stands out among them, or all wait for their GPUs."""
     if not all(blocked.process.series.stack and not blocked.seen.error for blocked in waiting):
         return False
-    return bool(_odd_in_a_stage(waiting)) or all(blocked.op.kind == "sync" for blocked in waiting)
+    return bool(_odd_in_a_stage(job, waiting)) or all(blocked.op.kind == "sync" for blocked in waiting)
 
 
 def _by_place(waiting: list[Blocked]) -> list[list[Blocked]]:

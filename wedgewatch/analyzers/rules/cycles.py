@@ -77,9 +77,10 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
     )
     if not (proven or stalled):
         _add_doubts_of_syncs(finding)
+    finding.advice = (_SEE_IF_IT_LASTS, *causes.CYCLE.advice[1:]) if finding.may_pass else causes.CYCLE.advice
     if waits.job.trains and len(culprits) < len(processes):
         odd = next(blocked for blocked in on_cycle if blocked.process in culprits)
-        finding.advice = (*training_advice.on_cycle(odd.op, culprits), *causes.CYCLE.advice)
+        finding.advice = (*training_advice.on_cycle(odd.op, culprits), *finding.advice)
     if assumed:
         finding.evidence.append("A GPU that has failed in an op which its peers finished looks the same.")
         finding.missing.append(_WHO_FINISHED)
@@ -97,7 +98,6 @@ def _add_doubts_of_syncs(finding: Finding) -> None:
     finding.looks = ENOUGH_LOOKS  # each heartbeat has looked
     # A loop that polls a tensor on the CPU has the same stack, and so has a sync with another stream.
     finding.excused = True
-    finding.advice = (_SEE_IF_IT_LASTS, *causes.CYCLE.advice[1:])
     finding.missing.append(NO_FEED)
 
 

@@ -17,7 +17,7 @@ from wedgewatch.analyzers.report.phrases import (
     who,
     who_has,
 )
-from wedgewatch.analyzers.rules import all_waiting, devices, held_gpus, livelock, silence, stragglers
+from wedgewatch.analyzers.rules import all_waiting, devices, held_gpus, livelock, silence, stragglers, ties
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.analyzers.waits.blocked import Blocked, Certainty
 from wedgewatch.analyzers.waits.waits import Waits
@@ -29,24 +29,11 @@ def explain(waits: Waits, clock: Clock) -> Finding:
     """Explains a replica's stall. If none of its ranks is to blame, one that shares their ops may be."""
     finding = _explain(waits, clock)
     if finding.cause.kind == "deadlock" and not finding.culprits:
-        tied = _with_partners(waits, clock.processes)
+        tied = ties.tied_to(waits, clock.processes, among=lambda process: process.rank is not None)
         if len(tied) > len(clock.processes):
             wider = _explain(waits, replace(clock, processes=tied))
             return wider if wider.culprits else finding
     return finding
-
-
-def _with_partners(waits: Waits, processes: list[ProcessView]) -> list[ProcessView]:
-    """These, and all that unfinished ops on the GPUs tie them to."""
-    streams, tied, known, met = waits.streams, list(processes), set(processes), set[object]()
-    for process in tied:  # it grows
-        for stream in streams.of.get(process, {}).values():
-            is_open = stream.known_finished < stream.enqueued
-            if is_open and (meeting := streams.meeting_of(stream)) not in met:
-                met.add(meeting)
-                tied += [member for member in streams.members(stream) if member not in known]
-                known.update(streams.members(stream))
-    return tied
 
 
 def _explain(waits: Waits, clock: Clock) -> Finding:

@@ -23,7 +23,10 @@ SCAN_DEADLINE = 2.0  # seconds; one sick process, of any job, can block a scan o
 
 
 def of_each(parents: Sequence[str], job: Sequence[RingFile]) -> dict[str, list[Process]]:
-    """The descendants of each parent, by its id, with their stacks. The job's other ranks are left out."""
+    """The descendants of each parent, by its id, with their stacks. The job's other ranks are left out.
+
+    It returns within `DEADLINE`, with what it has by then: every read of /proc is on another thread.
+    """
     deadline, table = time.monotonic() + DEADLINE, ProcessTable()
     run_together([table.refresh], time.monotonic() + SCAN_DEADLINE)
     others = {os.getpid(), *(ring.status.pid for ring in job if run_folder.is_essential(ring))}
@@ -34,7 +37,7 @@ def of_each(parents: Sequence[str], job: Sequence[RingFile]) -> dict[str, list[P
         with debug.suppress(OSError, psutil.Error):
             child = processes.describe_pid(pid)
             state = child.status.state if child.status else "unknown"
-            if state == "gone":
+            if state == "gone" or run_folder.is_gone(parent):
                 return
             found[parent.id].append(child)
             try:
@@ -48,7 +51,7 @@ def of_each(parents: Sequence[str], job: Sequence[RingFile]) -> dict[str, list[P
     looks = [
         partial(look, ring, pid)
         for ring in job
-        if ring.id in found and processes.is_local(ring.status) and not run_folder.is_gone(ring)
+        if ring.id in found and processes.is_local(ring.status)
         for pid in table.descendants(ring.status.pid, others)[:MOST_CHILDREN]
     ]
     run_together(looks, deadline)

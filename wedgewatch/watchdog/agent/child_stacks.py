@@ -12,26 +12,22 @@ from wedgewatch.watchdog import judge
 from wedgewatch.watchdog.background import Task
 from wedgewatch.watchdog.judge import Look
 
-# All in seconds.
-LOOK_EVERY = 30.0
-AWAITED_FOR = 10.0  # by an alarm; the search through /proc may hang on a sick process
+LOOK_EVERY = 30.0  # seconds
 
 
 class ChildStacks:
     def __init__(self) -> None:
         self.found: dict[str, list[Process]] = {}  # by the parent's id
         self.task: Task[dict[str, list[Process]]] | None = None
-        self._looked_at, self._first_asked_at = -math.inf, math.inf
+        self._looked_at = -math.inf
 
     def keep_fresh(self, job: LiveJob, look: Look) -> bool:
-        """Returns whether the look can be judged. It waits only for the first stacks."""
+        """Returns whether the look can be judged. Only the first search is awaited; it has a deadline."""
         parents, rings = judge.waiting_for_children(look.evidence, look.verdict), list(job.rings)
         is_due = time.monotonic() - self._looked_at > LOOK_EVERY or not self.found.keys() >= set(parents)
         if parents and is_due and self.task is None:
             self.task = Task(lambda: children.of_each(parents, rings))
-            self._first_asked_at = min(self._first_asked_at, time.monotonic())
-        is_late = time.monotonic() - self._first_asked_at > AWAITED_FOR
-        return not parents or self._looked_at > -math.inf or is_late
+        return not parents or self._looked_at > -math.inf
 
     def collect(self) -> None:
         if self.task and self.task.done:
