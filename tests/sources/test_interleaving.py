@@ -111,6 +111,12 @@ def test_a_death_is_explained_by_a_timeout_in_another_file(tmp_path):
     assert answer(tmp_path, {"engine": DIED.format(1), "ranks": timeouts((0, 1, 3))}) == ("straggler", [2])
 
 
+def test_a_killed_worker_is_the_rank_of_that_number_in_lines_without_a_prefix(tmp_path):
+    old = "[E x.cpp:1] [Rank {}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType=ALLREDUCE, Timeout(ms)=9000)\n"
+    killed = DIED.format(1).replace(",", " (exit code: -9),")
+    assert answer(tmp_path, "".join(map(old.format, range(3))) + killed) == ("dead_rank", [1])
+
+
 def test_a_desync_report_belongs_to_the_rank_whose_line_heads_it(tmp_path):
     first, second = report_of(0, [0, 1, 2], [3]), report_of(4, [0, 2, 3], [1])
     assert answer(tmp_path, in_tp(0) + in_tp(4) + in_tp(6) + first + second) == ("straggler", [3, 5])

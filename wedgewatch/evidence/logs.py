@@ -11,7 +11,7 @@ FLUSHED = "flushed after an earlier error"  # ends the text of a `transport` mes
 LoggedKind = Literal[
     "exception",
     "exit",  # its launcher saw it fail before any other, and had at least `siblings` ranks to end
-    "died",  # an engine has found `rank` dead, and names no signal that killed it
+    "died",  # an engine has found `rank` dead; the text is the signal that killed it, if it names one
     "timeout",  # of an op, in a line that doesn't show whose it is
     "gloo_timeout",  # of a send or a receive, whose error is among its process's dumps
     "barrier_failed",  # `rank` of a group has `waited` in a monitored barrier for those that are `absent`

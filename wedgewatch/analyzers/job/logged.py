@@ -112,9 +112,10 @@ class _Records:
 
 
 def _add_deaths(records: _Records, said: list[Logged], ops: list[LoggedOp]) -> None:
-    """Marks the ranks that an engine found dead, unless a timeout may have come first.
+    """Marks the ranks that an engine found dead.
 
-    NCCL's watchdog ends a rank whose op has timed out, and then the rest of the job goes too.
+    NCCL's watchdog ends a rank whose op has timed out, and then the rest of the job goes too. So a death
+    counts only if a signal killed the rank, or no timeout can have come before it.
     """
     timeouts = [op for op in ops if op.op and op.op != UNIQUE_ID]
     waiters = {records.by_id[op.process].rank for op in timeouts}
@@ -124,11 +125,12 @@ def _add_deaths(records: _Records, said: list[Logged], ops: list[LoggedOp]) -> N
     for entry in said:
         if entry.kind != "died" or entry.rank is None or entry.rank >= LARGEST_GROUP:
             continue
-        if first is None or (entry.at is not None and entry.at < first and entry.rank not in waiters):
+        is_earlier = first is None or (entry.at is not None and entry.at < first)
+        if entry.text or (is_earlier and entry.rank not in waiters):
             process = records.of_rank(entry.rank)
             process.host = process.host or entry.host
-            if not (process.status and process.status.state == "gone"):
-                process.status = Status("gone")
+            if not (process.status and process.status.exit_signal):
+                process.status = Status("gone", exit_signal=entry.text)
 
 
 def _add_failed_barrier(records: _Records, said: Logged) -> None:

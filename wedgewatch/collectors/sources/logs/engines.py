@@ -74,15 +74,14 @@ class EngineLog(LineSource):
 
     def _note_death(self, said: dict[str, str], line: Line) -> None:
         code, host = _EXIT_CODE.search(line.text), line.speaker.host
-        ranks = list(map(int, re.findall(r"\b\d{1,6}\b", said.get("ranks") or said.get("local_rank", ""))))
-        if not (code and code[1] in KILLERS):
-            # A parent that reports its children by pid also reports those that it has ended itself.
-            for rank in ranks:
-                self.found.log(Speaker(host=host), Logged("died", rank=rank, at=times.time_in(line.raw)))
-            return
-        dead = [Speaker(rank=n) if said.get("ranks") else Speaker(guesses=(n,), host=host) for n in ranks]
-        for who in [Speaker(pid=int(said["pid"]), host=host)] if said.get("pid") else dead:
-            self.found.process(who).status = Status("gone", exit_signal=KILLERS[code[1]])
+        killer = KILLERS.get(code[1], "") if code else ""
+        # A parent that reports its children by pid also reports those that it has ended itself.
+        if killer and said.get("pid"):
+            dead = self.found.process(Speaker(pid=int(said["pid"]), host=host))
+            dead.status = Status("gone", exit_signal=killer)
+        for rank in re.findall(r"\b\d{1,6}\b", said.get("ranks") or said.get("local_rank", "")):
+            entry = Logged("died", killer, rank=int(rank), at=times.time_in(line.raw))
+            self.found.log(Speaker(host=host), entry, replaces=bool(killer))
 
     def finish(self) -> None:
         # Only a stall after the last sign of progress still stands.
