@@ -237,3 +237,63 @@ def test_every_method_of_this_torchs_process_groups_is_stamped_or_listed(gpu_job
         f"import runpy; runpy.run_path({torch_methods.__file__!r})['check']()", ranks=0, watched=False
     )
     assert job.wait() == 0, job.log
+
+
+FAULTY = """
+    from wedgewatch.recorder import marks, state, torch_device, torch_streams
+    class Broken(dict):
+        def get(self, *_): raise ZeroDivisionError
+        __lt__ = get
+    dist.all_reduce(t)
+    event, stream, graph = torch.cuda.Event(), torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+    gpulab.kernel(300)
+    {fault}
+    {calls}
+    assert ["ZeroDivisionError" in why for why in state.off.values()] == [True], state.off
+"""
+FAULTS = {
+    "record": (
+        "torch_device.MOST_EVENTS = Broken()",
+        "event.record(); event.synchronize(); assert stream.query()",
+    ),
+    "a stream's sync": ("torch_streams._numbers = Broken()", "stream.synchronize(); assert stream.query()"),
+    "an event's sync": (
+        "torch_device._recorded = Broken()",
+        "event.record(); event.synchronize(); assert stream.query()",
+    ),
+    "a captured op": (
+        "marks.current_place = lambda device=None, real=marks.current_place: 1 / 0 if device is None else real(device)",
+        "with torch.cuda.graph(graph): dist.all_reduce(t)\n    assert state.tables.ring.status['counts_lost']",
+    ),
+}
+
+
+@pytest.mark.parametrize(("fault", "calls"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_in_a_hook_does_not_reach_the_program(gpu_job, fault, calls):
+    job = gpu_job(FAULTY.format(fault=fault, calls=calls), ranks=1, stall_after=600)
+    assert job.wait() == 0 and job.log.count("is off, and the job runs on") == 1, job.log
+
+
+def test_an_event_is_recorded_on_the_stream_that_was_meant_and_a_wrong_call_is_torchs_to_refuse(gpu_job):
+    job = gpu_job(
+        """
+        dist.all_reduce(t)
+        side, events = torch.cuda.Stream(), [torch.cuda.Event() for _ in range(4)]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            gpulab.kernel(gpulab.FOREVER)
+            events[0].record()
+        events[1].record(side); events[2].record(stream=side); events[3].record()
+        events[3].synchronize()
+        assert [event.query() for event in events] == [False, False, False, True]
+        try:
+            events[0].record(side, side)
+        except TypeError:
+            flag("refused")
+        forever()
+        """,
+        ranks=1,
+        stall_after=600,
+    )
+    job.await_flag("refused")
+    assert not job.recordings()[0].switched_off

@@ -186,6 +186,11 @@ NOT_FOR_THE_OP = {
         "work = dist.all_reduce(t, async_op=True)",
         f"{LONG_KERNEL}{EVENT}; work.wait(); event.synchronize()",
     ),
+    "an event before the wait for its batch": (
+        "pass",
+        "with dist._coalescing_manager(device=t.device, async_ops=True) as batch: dist.all_reduce(t)",
+        f"{LONG_KERNEL}{EVENT}; batch.wait(); event.synchronize()",
+    ),
     "another stream": ("pass", ON_A_SIDE_STREAM, LONG_KERNEL + "torch.cuda.current_stream().synchronize()"),
     "a tensor of another stream": ("pass", ON_A_SIDE_STREAM, LONG_KERNEL + "t[0].item()"),
     "a tensor on the CPU": ("pass", ALL_REDUCE, "[(flag_.item(), time.sleep(0.01)) for _ in range(700)]"),

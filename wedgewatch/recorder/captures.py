@@ -1,7 +1,6 @@
 """Notes the ops that go into a CUDA graph while it is captured, and the order in which they will run."""
 
 import itertools
-import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -90,8 +89,7 @@ class Capture:
                 place.joined = self._last + 1
 
     def _branch(self) -> int:
-        bindings = sys.modules["torch"]._C
-        handle = bindings._cuda_getCurrentRawStream(bindings._cuda_getDevice())
+        _, handle = marks.current_place()
         return self._branches.setdefault(handle, len(self._branches))
 
 

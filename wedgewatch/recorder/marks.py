@@ -19,11 +19,20 @@ from wedgewatch.recorder.tables import Channel, Tables
 PART = "writing device marks"
 TRIAL_DEADLINE = 60.0  # seconds, for which a trial mark may stand behind the program's kernels
 CAPTURE_PATIENCE = 0.5  # seconds, for which the first capture waits for a trial, since it can't be done again
+CURRENT_DEVICE = -1
 _TRIAL_VALUE = 0x6D61726B
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.1  # seconds between two looks for the trial mark
 
 places: list[tuple[int, int]] = [(-1, 0)]  # the GPU and the handle of each stream, by its number
 captures: set[int] = set()  # the ids of the graphs that are being captured
+
+
+def current_place(device: int = CURRENT_DEVICE) -> tuple[int, int]:
+    """The GPU and the handle of the thread's current stream."""
+    bindings = sys.modules["torch"]._C
+    if device == CURRENT_DEVICE:
+        device = bindings._cuda_getDevice()
+    return device, bindings._cuda_getCurrentRawStream(device)
 
 
 class _Gpu(NamedTuple):
@@ -98,9 +107,8 @@ class Marks:
 
     def capture(self, channel: Channel, value: int) -> bool:
         """Adds a mark to the graph that the thread's current stream captures. Returns whether it could."""
-        bindings = sys.modules["torch"]._C
-        index = bindings._cuda_getDevice()
-        gpu, handle = self.gpus.get(index), bindings._cuda_getCurrentRawStream(index)
+        index, handle = current_place()
+        gpu = self.gpus.get(index)
         if gpu is None or not gpu.device.is_capturing(handle):  # the program has spoilt its capture
             return False
         row = (channel.at - layout.CHANNELS_AT) // layout.CHANNEL_WORDS

@@ -143,7 +143,7 @@ def _place_on_gpu(
     if tensor.is_cuda:
         stream, flags = torch_streams.current_stream(tensor.get_device()), flags | DEVICE
     elif method.op == "barrier" and known.on_nccl:  # unlike other waits, its wait holds up the host
-        stream = torch_streams.current_stream(torch_streams.CURRENT_DEVICE)
+        stream = torch_streams.current_stream()
     else:
         return None
     tag = max(stream, 0) | marks.flag(stream) | (layout.BATCHED if lane.batch else 0)
@@ -162,7 +162,7 @@ def _post_on_gpu(lane: Lane, method: Method, on_gpu: _OnGpu, nbytes: int, post: 
                 if tag & layout.MARKED:
                     marks.before(tag, ticket[0])
             elif capture:
-                place = capture.add(shape, nbytes, batched=batch is not None)
+                place = _add_to_capture(capture, shape, nbytes, batched=batch is not None)
             work = post()
         except Exception as error:
             if ticket:
@@ -190,6 +190,16 @@ def _post_on_gpu(lane: Lane, method: Method, on_gpu: _OnGpu, nbytes: int, post: 
     else:
         lane.posted[id(work)] = ticket
     return work
+
+
+def _add_to_capture(
+    capture: captures.Capture, shape: Shape, nbytes: int, batched: bool
+) -> captures.Place | None:
+    try:
+        return capture.add(shape, nbytes, batched)
+    except Exception as error:
+        _lose_counts(error)
+        return None
 
 
 def post_raised(lane: Lane, ticket: Ticket, nbytes: int, error: BaseException) -> None:

@@ -13,12 +13,12 @@ from wedgewatch.recorder import layout, patches, state, torch_streams
 from wedgewatch.recorder.blocks import open_block
 from wedgewatch.recorder.patches import Function
 
-PART = "stamping host syncs"
+PART = "noting which stream a sync waits for"
 MOST_EVENTS = 256
 
 _devices_with_ops: set[int] = set()
 # By an event's id: the last stamp before its record, and its stream.
-_recorded: dict[int, tuple[int, int | None]] = {}
+_recorded: dict[int, tuple[int, Any]] = {}
 
 
 def note_gpu(index: int) -> None:
@@ -57,7 +57,7 @@ def hook_syncs(torch: Any) -> None:
         (torch.cuda.Event, "synchronize", "Event.synchronize", _stream_of_event),
     ):
         patches.wrap(owner, attribute, functools.partial(_stamped_sync, name, stream_of))
-    patches.wrap(torch.cuda.Event, "record", _noted_record)
+    patches.wrap(torch.cuda.Event, "record", functools.partial(_noted_record, torch.cuda))
 
 
 def _stamped_sync(name: str, stream_of: Callable[[Any], int | None] | None, original: Function) -> Function:
@@ -65,27 +65,38 @@ def _stamped_sync(name: str, stream_of: Callable[[Any], int | None] | None, orig
         # A process that takes no part in the job needs no ring for its syncs.
         if state.tracing() or state.tables is None:
             return original(*args, **kwargs)
-        with open_block(name, layout.SYNC, stream_of(args[0]) if stream_of and args else None, None):
+        try:
+            stream = stream_of(args[0]) if stream_of and args and PART not in state.off else None
+        except Exception as error:
+            state.contain(PART, error)
+            stream = None
+        with open_block(name, layout.SYNC, stream, None):
             return original(*args, **kwargs)
 
     return synchronize
 
 
-def _noted_record(original: Function) -> Function:
-    def record(*args: Any, **kwargs: Any) -> Any:
-        if state.tracing() or (tables := state.tables) is None:
-            return original(*args, **kwargs)
-        # An op that is waited for later would come after the event, with no new stamp to show it.
-        if tables.ring.writer is not None:
-            tables.ring.writer.file_latest()
-        is_settled = not (tables.posted or (tables.groups and tables.groups.batches))
-        head, result = tables.ring.words[layout.HEAD], original(*args, **kwargs)
-        stream = args[1] if len(args) > 1 else kwargs.get("stream")
-        if args:
-            if len(_recorded) > MOST_EVENTS:
-                _recorded.clear()
-            _recorded[id(args[0])] = head, torch_streams.number_of(stream) if is_settled else None
-        return result
+def _noted_record(cuda: Any, original: Function) -> Function:
+    def record(self: Any, stream: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not state.tracing() and (tables := state.tables) is not None and PART not in state.off:
+            if stream is None:  # torch's own first step, which it is spared, so the stream is found only once
+                stream = cuda.current_stream()
+            try:
+                ring = tables.ring
+                if ring.writer is not None:
+                    ring.writer.file_latest()
+                if len(_recorded) > MOST_EVENTS:
+                    _recorded.clear()
+                # An op that is waited for later would come after the event, with no new stamp to show it.
+                # The wait for a batch has a stamp of its own.
+                _recorded[id(self)] = ring.words[layout.HEAD], None if tables.posted else stream
+            except Exception as error:
+                state.contain(PART, error)
+        try:
+            return original(self, stream, *args, **kwargs) if args or kwargs else original(self, stream)
+        except BaseException:
+            _recorded.pop(id(self), None)
+            raise
 
     return record
 
@@ -93,7 +104,9 @@ def _noted_record(original: Function) -> Function:
 def _stream_of_event(event: Any) -> int | None:
     """The stream all of whose ops it stands behind, which it does if nothing was stamped since its record."""
     head, stream = _recorded.get(id(event), (0, None))
-    return stream if state.tables and head == state.tables.ring.words[layout.HEAD] else None
+    tables = state.tables
+    is_latest = stream is not None and tables is not None and head == tables.ring.words[layout.HEAD]
+    return torch_streams.number_of(stream) if is_latest else None
 
 
 def reset() -> None:

@@ -153,7 +153,7 @@ def _count_replay(name: str, graph: Any) -> Opened | None:
     lane = state.per_thread.lane or state.new_lane()
     if lane is None:
         return None
-    site, stream = names.caller_site(1), max(torch_streams.current_stream(torch_streams.CURRENT_DEVICE), 0)
+    site, stream = names.caller_site(1), max(torch_streams.current_stream(), 0)
     known, tag = _graphs.get(graph), stream | marks.flag(stream)
     if known and known.channels and known.tables is lane.tables:
         _count_ops(lane, known.channels, site, stream)

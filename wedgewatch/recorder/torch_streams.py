@@ -15,21 +15,18 @@ from wedgewatch.recorder.torch_groups import groups_of
 
 PART = "following CUDA streams"
 CAPTURED = -1  # in place of a stream's number
-CURRENT_DEVICE = -1
 
 _numbers: dict[tuple[int, int], int] = {}  # by device and handle
 
 
-def current_stream(device: int) -> int:
+def current_stream(device: int = marks.CURRENT_DEVICE) -> int:
     """A small number for the thread's current stream, which is 0 if it can't be told; or CAPTURED."""
     bindings = getattr(sys.modules.get("torch"), "_C", None)
     if bindings is None or not hasattr(bindings, "_cuda_getCurrentRawStream"):  # a build without CUDA
         return 0
-    if device == CURRENT_DEVICE:
-        device = bindings._cuda_getDevice()
     if bindings._cuda_isCurrentStreamCapturing():
         return CAPTURED
-    key = (device, bindings._cuda_getCurrentRawStream(device))
+    key = marks.current_place(device)
     if key not in _numbers and len(marks.places) <= layout.STREAM_MASK:
         marks.places.append(key)
         number = marks.places.index(key)  # another thread may have appended too
@@ -38,21 +35,18 @@ def current_stream(device: int) -> int:
 
 
 def number_of(stream: Any) -> int | None:
-    """The number of one of torch's streams, or for None of the current one. None if it has had no op."""
-    if not _numbers:
+    """The number of one of torch's streams. None if it has had no op."""
+    try:
+        return _numbers.get((stream.device_index, stream.cuda_stream)) or None
+    except AttributeError:  # a `torch.Stream` has no handle, and torch refuses what is no stream
         return None
-    if stream is None:
-        bindings = sys.modules["torch"]._C
-        device = bindings._cuda_getDevice()
-        return _numbers.get((device, bindings._cuda_getCurrentRawStream(device))) or None
-    return _numbers.get((getattr(stream, "device_index", -1), getattr(stream, "cuda_stream", -1))) or None
 
 
 def note_later_wait(lane: Lane, ticket: Ticket) -> None:
     """A wait holds up the stream that is current then. If that is another, the op's own runs on."""
     _, _, _, flags, _, _, _, tag = stamp.MIDDLE.unpack(ticket[4][1])
     try:
-        if flags & layout.DEVICE and current_stream(CURRENT_DEVICE) != tag & layout.STREAM_MASK:
+        if flags & layout.DEVICE and current_stream() != tag & layout.STREAM_MASK:
             stamp.unmark_ended(lane.ring, ticket)
     except Exception as error:
         state.contain(PART, error)

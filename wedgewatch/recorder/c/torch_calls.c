@@ -1,6 +1,8 @@
 /* The hooks on a group's methods and on the later `wait()`. Twins of torch_calls.py and torch_waits.py. */
 #include "stamp.h"
 
+enum { FLAGS_AT = 6, TAG_AT = 16 }; /* in a record's middle */
+
 /* torch has raised. Tells `helper`, and lets the exception go on. */
 static RARE void report_error(Writer *writer, Hook *hook, const char *helper, const Ticket *ticket)
 {
@@ -42,7 +44,6 @@ static bool enter_call(Writer *writer, Hook *hook, PyObject *const *args, Py_ssi
 /* Enqueues the op's device mark, if its record promises one. Only a signal handler's exception fails it. */
 APART int mark(const Hook *hook, const Ticket *ticket)
 {
-    enum { FLAGS_AT = 6, TAG_AT = 16 };
     int32_t tag;
     memcpy(&tag, ticket->record.middle + TAG_AT, sizeof tag);
     if (!(ticket->record.middle[FLAGS_AT] & ON_STREAM && tag & MARKED))
@@ -108,7 +109,7 @@ STRAIGHT PyObject *call_wait(PyObject *self, PyObject *const *args, size_t nargs
         finish(writer, &ticket);
     else
         report_error(writer, hook, "wait_raised", &ticket);
-    bool waited_later = ticket.shape.on_device && !where_posted;
+    bool waited_later = ticket.record.middle[FLAGS_AT] & DEVICE && !where_posted;
     if (result && (ticket.shape.any_source || waited_later) && writer == active_writer) {
         PyObject *done = ticket.shape.any_source
                              ? call_helper(hook, "credit_source", "(NO)", ticket_as_tuple(&ticket), args[0])
