@@ -33,6 +33,19 @@ needs_recent_gloo = pytest.mark.skipif(
     reason="an old gloo has no flight recorder, reduce_scatter or FSDP",
 )
 
+# Rank 1 fills its room for sites, labels and threads' names to the last byte. Its names have no digits.
+FILL_NAMES = """
+    import itertools, string
+    from wedgewatch.recorder import names
+    words = map("".join, itertools.product(string.ascii_lowercase, repeat=3))
+    for width in [1000] * 130 + [100] * 40 + [4] * 100 if rank == 1 else ():
+        name = next(words).ljust(width, "x")
+        code = compile("with ww.waiting(name, timeout=1): pass", name, "exec")
+        thread = threading.Thread(target=exec, args=(code, {"ww": ww, "name": name}), name=name)
+        thread.start(); thread.join()
+    assert rank != 1 or not any(names.intern(f"one more {pool}", pool) for pool in ("site", "label", "key"))
+"""
+
 
 def poll(condition, what="the condition", seconds=DEADLINE):
     deadline = time.monotonic() + seconds

@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from harness import FILL_NAMES
 
 LOOP = """
 big = torch.ones(1 << 24, device=device)
@@ -174,6 +175,14 @@ def test_a_cycle_through_a_sync_and_gloo_is_found_without_a_feed(gpu_job, sync, 
     verdict = job.alarm(complete=True)
     assert (verdict.cause, verdict.culprits, verdict.confidence) == ("cycle", [0, 1], confidence), job.log
     assert verdict.severity == severity and job.site("op") in verdict.summary
+
+
+def test_a_rank_whose_table_of_names_is_full_still_says_which_stream_it_waits_for(gpu_job):
+    program = THROUGH_GLOO.format(
+        before="pass", op=ALL_REDUCE, between="torch.cuda.current_stream().synchronize()"
+    )
+    verdict = gpu_job(textwrap.dedent(FILL_NAMES) + program, stall_after=3).alarm(complete=True)
+    assert (verdict.cause, verdict.culprits, verdict.confidence) == ("cycle", [0, 1], "proven")
 
 
 LONG_KERNEL = "gpulab.kernel(8000); "  # it spins, so samples of the GPU can't tell it from an op

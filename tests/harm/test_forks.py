@@ -7,7 +7,7 @@ FORKS = """
 
     def stamp_new_names():
         for turn in range(1 << 30):
-            with ww.waiting(f"queue {turn % 3000}", timeout=1):
+            with ww.waiting(f"queue {turn % 3000}", timeout=1):  # the child's name must still find room
                 ww.note("turn", turn)  # takes the ring's lock
             if done.is_set():
                 return

@@ -17,13 +17,16 @@ def agree(name: object, value: object, step: int | None, group: Any, strict: boo
         tables = state.open_tables()
         if tables is None:
             return
-        label = names.label(name)
-        members = torch_groups.members_of(group)
-        if label == names.UNKNOWN or members is None:
+        text, members = str(name)[: names.MAX_LENGTH], torch_groups.members_of(group)
+        if not text or members is None:
             return
-        scope = names.intern(json.dumps(layout.as_runs(members)), "label")
+        label = names.intern(text, "label")
         if step is None:
             step = _calls[label] = _calls.get(label, 0) + 1
+        scope = label and names.whole(json.dumps(layout.as_runs(members)))
+        if not scope:  # it would be compared with values that have nothing to do with it
+            state.switch_off("comparing new values", "the program has made up too many names")
+            return
         digest = int.from_bytes(hashlib.blake2b(_canonical(value), digest_size=8).digest(), "little")
         fields = (label, scope, names.caller_site(2), bool(strict), int(step), digest, time.monotonic_ns())
         number = tables.next_agreement()

@@ -104,7 +104,8 @@ def _shape(lane: Lane, name: object, flags: int, on: Targets, any_of: Targets, s
     key = (str(name), flags, whom, site)
     if known := lane.shapes.get(key):
         return known
-    label = names.label(name, "key" if flags == layout.STORE else "label")
+    pool = "key" if flags == layout.STORE else "label"
+    label = names.term(str(name)) if flags == layout.SYNC else names.label(name, pool)
     peer = name_targets(*whom) if whom else names.UNKNOWN
     return lane.remember(key, stamp.shape(lane, lane.tables.no_channel, label, site, flags, peer=peer))
 
@@ -112,7 +113,10 @@ def _shape(lane: Lane, name: object, flags: int, on: Targets, any_of: Targets, s
 def name_targets(on: Targets, any_of: Targets) -> int:
     """Returns the name id of whom a block waits for. Its record holds that in place of a peer."""
     plain = [[one if isinstance(one, str) else int(one) for one in _as_tuple(side)] for side in (on, any_of)]
-    return names.intern(json.dumps(plain), "label")
+    number = names.whole(json.dumps(plain))
+    if number == names.UNKNOWN:
+        state.switch_off("noting new peers of waits", "the program has named too many")
+    return number
 
 
 def _as_tuple(targets: Targets) -> tuple[int | str, ...]:

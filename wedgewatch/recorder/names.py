@@ -18,14 +18,11 @@ from wedgewatch.recorder.callee import callee
 
 UNKNOWN = 0
 MAX_LENGTH = 1024
-# Each pool has its own share of the table, so that labels made up per request can't crowd out sites.
-_room = {
-    "site": layout.NAMES_BYTES * 7 // 16,
-    "label": layout.NAMES_BYTES * 3 // 16,
-    "route": layout.NAMES_BYTES // 8,
-    "graph": layout.NAMES_BYTES // 8,
-    "key": layout.NAMES_BYTES // 9,
-}
+NO_ROOM = "(a name for which there was no room)"
+# Each pool has its own share of the table, so that text made up per request can't crowd out the rest.
+_KILOBYTES = {"site": 112, "label": 44, "route": 32, "graph": 32, "key": 20, "spare": 8, "term": 7}
+_room = {pool: 1024 * size for pool, size in _KILOBYTES.items()}
+assert sum(_room.values()) < layout.NAMES_BYTES
 
 _ids = {"": UNKNOWN}
 _table = bytearray(b"\n")
@@ -56,8 +53,25 @@ def intern(text: str, pool: str = "site") -> int:
 
 
 def label(text: object, pool: str = "label") -> int:
-    """For text that the program chose."""
-    return intern(str(text)[:MAX_LENGTH], pool)
+    """For text that the program chose. Where its pool is full, only what readers go by is kept."""
+    name = str(text)[:MAX_LENGTH]
+    number = intern(name, pool)
+    if number or not name:
+        return number
+    return term(next(filter(name.startswith, layout.KNOWN_NAMES), NO_ROOM))
+
+
+def term(text: str) -> int:
+    """For our own few words, such as ops and dtypes. Ranks are compared by them, so none may be lost."""
+    number = intern(text, "term")
+    if text and not number:
+        raise OverflowError("there are too many kinds of ops and dtypes")
+    return number
+
+
+def whole(text: str, pool: str = "label") -> int:
+    """For text that a verdict rests on, which gets spare room. If that is full too, it returns UNKNOWN."""
+    return intern(text, pool) or intern(text, "spare")
 
 
 def text_of(number: int) -> str:

@@ -111,6 +111,18 @@ def _thread_name() -> str:
     return name
 
 
+def _thread_label(name: str) -> int:
+    """A parked thread's name says whose wait it has taken over, so no part of it may be lost."""
+    return (name.startswith(layout.PARKED_THREAD) and names.whole(name, "key")) or names.label(name, "key")
+
+
+def _replica_name(replica: str) -> int:
+    number = names.whole(replica[: names.MAX_LENGTH], "site")
+    if replica and number == names.UNKNOWN:  # its counts would pass for the whole job's
+        raise OverflowError("there is no room for another replica's name")
+    return number
+
+
 class Tables:
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
@@ -138,7 +150,7 @@ class Tables:
             lane = Lane(self, self._free_lanes.pop() if self._free_lanes else layout.SHARED_LANE)
             self.lanes.add(lane)
             words[layout.LANES_USED] = max(words[layout.LANES_USED], lane.index + 1)
-        lane.thread = (names.label(_thread_name(), "key"), threading.get_native_id())
+        lane.thread = (_thread_label(_thread_name()), threading.get_native_id())
         words[lane.at + layout.LANE_NAME], words[lane.at + layout.LANE_TID] = lane.thread
         if lane.index != layout.SHARED_LANE:
             weakref.finalize(lane, self._release_lane, lane.index, lane.at).atexit = False
@@ -190,7 +202,7 @@ class Tables:
                 if len(self.feeds) == layout.FEEDS:
                     raise OverflowError(f"more than {layout.FEEDS} replicas are reported")
                 at = layout.FEEDS_AT + len(self.feeds) * layout.FEED_WORDS
-                self.ring.words[at + layout.FEED_NAME] = names.label(replica, "site") + 1
+                self.ring.words[at + layout.FEED_NAME] = _replica_name(replica) + 1
                 self.feeds[replica] = at
                 self.ring.words[layout.FEEDS_USED] = len(self.feeds)
             return self.feeds[replica]
@@ -203,7 +215,7 @@ class Tables:
                 words[lane.at + layout.LANE_NAME], words[lane.at + layout.LANE_TID] = lane.thread
                 words[layout.LANES_USED] = max(words[layout.LANES_USED], lane.index + 1)
             for replica, at in self.feeds.items():
-                words[at + layout.FEED_NAME] = names.label(replica, "site") + 1
+                words[at + layout.FEED_NAME] = _replica_name(replica) + 1
             words[layout.FEEDS_USED] = len(self.feeds)
             words[layout.CHANNELS_USED] = self._channels_used
 

@@ -49,9 +49,7 @@ def shape_of(
     salt = zlib.crc32(f"{op} {dtype} {peer if kind == COLLECTIVE else ''}".encode())
     return lane.remember(
         key,
-        stamp.shape(
-            lane, channel, names.intern(op), site, kind | flags, names.intern(dtype), peer, tag, salt
-        ),
+        stamp.shape(lane, channel, names.term(op), site, kind | flags, names.term(dtype), peer, tag, salt),
     )
 
 

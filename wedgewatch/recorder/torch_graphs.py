@@ -98,7 +98,7 @@ def _route(capture: Capture, channel: Channel) -> int:
     rows = [[at.number, at.site, at.branch, at.joined, int(at.batched)] for at in places]
     text = json.dumps([is_marked, rows], separators=(",", ":"))
     # Without its list, a route still says whether the ops have marks.
-    return (len(text) <= LONGEST_ROUTE and names.intern(text, "route")) or names.intern(
+    return (len(text) <= LONGEST_ROUTE and names.intern(text, "route")) or names.term(
         json.dumps([is_marked, []])
     )
 
@@ -159,7 +159,7 @@ def _count_replay(name: str, graph: Any) -> Opened | None:
         _count_ops(lane, known.channels, site, stream)
     key, flags = (name, site, tag), layout.REPLAY | layout.ON_STREAM
     shape = lane.shapes.get(key) or lane.remember(
-        key, stamp.shape(lane, lane.tables.no_channel, names.intern(name), site, flags, peer=0, tag=tag)
+        key, stamp.shape(lane, lane.tables.no_channel, names.term(name), site, flags, peer=0, tag=tag)
     )
     return Opened(lane, shape, 0, tag)
 

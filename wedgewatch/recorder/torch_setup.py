@@ -22,7 +22,7 @@ class _Meeting:
         self.groups = groups_of(lane.tables)
         channel = self.groups.channel(known, layout.SETUP)
         site = names.caller_site(2)
-        self._opened = Opened(lane, stamp.shape(lane, channel, names.intern(op), site, layout.SETUP), 0)
+        self._opened = Opened(lane, stamp.shape(lane, channel, names.term(op), site, layout.SETUP), 0)
         self._opened.__enter__()
 
     def close(self, failed: bool) -> None:

@@ -8,12 +8,11 @@ from itertools import chain
 
 from wedgewatch.evidence.history import BACKWARD, Recording
 from wedgewatch.evidence.sites import Site
-
-THREAD_PREFIX = "pt_autograd"
+from wedgewatch.recorder.layout import AUTOGRAD_THREAD
 
 
 def fold(recording: Recording) -> None:
-    helpers = {thread.id for thread in recording.threads if thread.name.startswith(THREAD_PREFIX)}
+    helpers = {thread.id for thread in recording.threads if thread.name.startswith(AUTOGRAD_THREAD)}
     if not helpers:
         return
     ops = list(chain(recording.ops, (wait.op for wait in recording.waits)))

@@ -6,23 +6,21 @@ The ring has it in two pieces: the caller's `waiting` block, and either its poll
 from msgspec.structs import replace
 
 from wedgewatch.evidence.history import Recording, Wait
-
-BLOCK_PREFIX = "bounded_wait "  # then the caller's name for the site
-THREAD_PREFIX = "wedgewatch-wait-"  # then the caller's kernel thread id
+from wedgewatch.recorder.layout import BOUNDED_WAIT, PARKED_THREAD
 
 
 def blocks(recording: Recording) -> list[Wait]:
-    return [w for w in recording.waits if w.op.kind == "waiting" and w.op.name.startswith(BLOCK_PREFIX)]
+    return [w for w in recording.waits if w.op.kind == "waiting" and w.op.name.startswith(BOUNDED_WAIT)]
 
 
 def join_pieces(recording: Recording) -> None:
-    parked = {thread.id: thread.name for thread in recording.threads if thread.name.startswith(THREAD_PREFIX)}
+    parked = {thread.id: thread.name for thread in recording.threads if thread.name.startswith(PARKED_THREAD)}
     for wait in recording.waits:
         if wait.thread in parked:  # its caller may be in `on_stall`, or have given up
             wait.timeout, wait.site = True, wait.op.site
     tids = {thread.id: thread.tid for thread in recording.threads}
     for block in blocks(recording):
-        name = f"{THREAD_PREFIX}{tids.get(block.thread)}"
+        name = f"{PARKED_THREAD}{tids.get(block.thread)}"
         pieces = [
             wait
             for wait in recording.waits

@@ -136,9 +136,9 @@ def shape(op: Op, channel: Channel, tensor: Any, site: int, _: int, stream: int,
         torch_device.note_gpu(tensor.get_device())
         flags |= layout.MAY_END_UNMET  # a compiled graph may make the same op without passing here
     text = "" if op.flags & layout.UNEVEN else str(dtype).removeprefix("torch.")
-    name, salt = names.intern(op.name), zlib.crc32(f"{op.name} {text}".encode())
+    name, salt = names.term(op.name), zlib.crc32(f"{op.name} {text}".encode())
     made = stamp.shape(
-        lane, channel, name, site, op.flags | flags, names.intern(text), channel.peer, stream, salt
+        lane, channel, name, site, op.flags | flags, names.term(text), channel.peer, stream, salt
     )
     return lane.remember(key, made)
 

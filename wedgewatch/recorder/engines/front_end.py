@@ -76,7 +76,7 @@ class FrontEnd:
         self._answered = False
         if waiting:
             if self._wait is None:
-                label, whom = names.label("zmq receive"), blocks.name_targets(self._waits_on, None)
+                label, whom = names.term("zmq receive"), blocks.name_targets(self._waits_on, None)
                 shape = stamp.shape(
                     lane, lane.tables.no_channel, label, names.UNKNOWN, layout.WAITING, peer=whom
                 )

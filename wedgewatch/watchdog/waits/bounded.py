@@ -7,9 +7,9 @@ from typing import Any
 
 import wedgewatch
 from wedgewatch.analyzers.report.phrases import count, duration
-from wedgewatch.collectors.rings.bounded_waits import BLOCK_PREFIX
 from wedgewatch.evidence.text import printable
 from wedgewatch.recorder import state
+from wedgewatch.recorder.layout import BOUNDED_WAIT
 from wedgewatch.watchdog import wording
 from wedgewatch.watchdog.waits import resumable
 from wedgewatch.watchdog.waits.stalled_waits import Lookout
@@ -43,7 +43,7 @@ def _take_turns(
         return op.result(work)
     lookout = Lookout()
     while True:
-        with wedgewatch.waiting(f"{BLOCK_PREFIX}{site}", timeout=limit):
+        with wedgewatch.waiting(f"{BOUNDED_WAIT}{site}", timeout=limit):
             reason = _await_stall(op, work, lookout, turn_began, limit, turns)
             if reason and turns == max_turns:
                 error = _error(site, reason, turns, time.monotonic() - began, lookout)

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from wedgewatch import debug
-from wedgewatch.collectors.rings.bounded_waits import THREAD_PREFIX
 from wedgewatch.recorder import layout, lifecycle, state
+from wedgewatch.recorder.layout import PARKED_THREAD
 
 SPIN_FOR = 0.0002
 LONGEST_NAP = 0.005
@@ -113,7 +113,7 @@ def _hand_over(parked: Parked) -> None:
     try:
         inbox = _spare.inboxes.pop()
     except IndexError:
-        inbox, name = queue.SimpleQueue(), f"{THREAD_PREFIX}{threading.get_native_id()}"
+        inbox, name = queue.SimpleQueue(), f"{PARKED_THREAD}{threading.get_native_id()}"
         threading.Thread(target=_serve, args=(inbox, _spare.inboxes), name=name, daemon=True).start()
     inbox.put(parked)
 
