@@ -107,6 +107,10 @@ def test_a_thread_that_never_used_the_channel_leaves_the_proof_standing(prove):
             with ww.waiting("metrics"):
                 forever()
         threading.Thread(target=report, daemon=True).start()
+        time.sleep(1.5)  # for a heartbeat to see it
+        for _ in range(10):
+            for sender in (0, 1):
+                dist.send(t, 1 - rank) if rank == sender else dist.recv(t, sender)
         dist.recv(t, 1 - rank)
     """)
     assert verdict.culprits == [0, 1]
@@ -185,6 +189,56 @@ def test_no_cycle_is_proven_with(launch, reason):
     job = launch(NO_PROOF[reason])
     job.await_flag(0, 1)
     job.stays_quiet(3)
+
+
+SERVER = """
+    import socket, socketserver
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            dist.send(t, 1)
+    def listen():
+        if rank == 0:
+            server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            return server.server_address
+    def serve(times, ask=lambda: dist.send(t, 1)):
+        for _ in range(times):
+            if rank == 0:
+                ask()
+            dist.recv(t, 1 - rank)
+            if rank == 1:
+                dist.send(t, 0)
+    def request():
+        socket.create_connection(address).close()
+    def rest():
+        flag(rank); dist.recv(t, 1 - rank)
+    """
+# Both main threads end in a receive. Only a thread that does not exist yet can send the next request.
+IDLE_SERVERS = {
+    "before its first request": "listen(); rest()",
+    "after a short warm-up": "listen(); time.sleep(1.5); serve(2); rest()",
+    "that began to listen after a long warm-up": "serve(30); listen(); rest()",
+    "whose feed shows no work": "listen(); time.sleep(1.5); serve(30); ww.set_pending(0); rest()",
+    "with a thread for each request": "address = listen(); time.sleep(1.5); serve(30, request); rest()",
+}
+
+
+@pytest.mark.parametrize("server", IDLE_SERVERS)
+def test_no_cycle_is_proven_in_an_idle_server(launch, server):
+    job = launch(SERVER + IDLE_SERVERS[server])
+    job.await_flag(0, 1)
+    job.stays_quiet(3)
+
+
+def test_a_first_use_is_proven_beside_a_watchdog_thread(prove):
+    program = "threading.Thread(target=forever, name='watchdog', daemon=True).start(); rest()"
+    assert prove(SERVER + program)[1].culprits == [0, 1]
+
+
+def test_a_cycle_that_a_side_thread_could_end_is_found_once_work_is_pending(launch):
+    verdict = launch(SERVER + "listen(); ww.set_pending(1); rest()").alarm()
+    assert (verdict.verdict, verdict.confidence, verdict.culprits) == ("deadlock", "likely", [0, 1])
+    assert mentions(verdict.evidence, "another live thread")
 
 
 def test_an_any_source_receive_is_free_while_one_peer_is(launch):

@@ -124,6 +124,23 @@ def answer(verdict):
     return verdict.verdict, verdict.cause, verdict.culprits, verdict.severity
 
 
+def test_a_rank_is_not_placed_at_the_line_of_its_peers_transfer(gpu_job):
+    body = """
+if rank == 1:
+    dist.recv(big, 0)  # own
+    held(); sync()
+    dist.send(big, 0)
+else:
+    dist.send(big, 1)
+    dist.recv(big, 1)  # peer
+sync()
+"""
+    job = gpu_job(LOOP.format(kernel=ENDLESS, set_up="", steps=4, body=textwrap.indent(body, "    ")))
+    verdict = job.alarm(complete=True)
+    assert answer(verdict) == ("straggler", "device", [1], "critical"), job.log
+    assert job.site("peer") in verdict.summary and process(verdict, 1).site == job.site("own")
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.gpu_quick] * (name in QUICK)) for name in JOBS]
 )

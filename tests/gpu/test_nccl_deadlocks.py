@@ -210,3 +210,29 @@ NOT_FOR_THE_OP = {
 def test_a_wait_that_is_not_for_the_op_is_no_cycle(gpu_job, before, op, between):
     job = gpu_job(THROUGH_GLOO.format(before=before, op=op, between=between), stall_after=3, action="stop")
     assert job.wait() == 0 and "wedgewatch:" not in job.log, job.log
+
+
+IDLE_SERVER = """
+groups, side = [dist.new_group(), dist.new_group()], torch.cuda.Stream()
+answer = torch.ones(1, device=device)
+for sender, group in enumerate(groups):  # connects them
+    (dist.send if rank == sender else dist.recv)(t, 1 - rank, group=group)
+torch.cuda.synchronize()
+def submit():
+    torch.cuda.set_device(device); time.sleep(6)
+    with torch.cuda.stream(side):
+        dist.send(t, 1, group=groups[0])
+if rank == 0:
+    threading.Thread(target=submit).start()
+dist.recv(answer, 1 - rank, group=groups[1 - rank])
+{sync}
+if rank == 1:
+    dist.send(t, 0, group=groups[1])
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.parametrize("sync", ["torch.cuda.current_stream().synchronize()", "answer.item()"])
+def test_ranks_that_wait_for_another_threads_first_send_are_no_cycle(gpu_job, sync):
+    job = gpu_job(IDLE_SERVER.format(sync=sync), stall_after=3, action="stop")
+    assert job.wait() == 0 and "wedgewatch:" not in job.log, job.log

@@ -144,6 +144,15 @@ class Thread(Data):
     main: bool = False
 
 
+class SideThread(Data):
+    """A thread of Python's beside the main one, whether or not it has stamped."""
+
+    tid: int
+    name: str = ""
+    runs: str = ""  # the module and name of the function or class that it was started with
+    since: float = 0.0  # when the heartbeat first saw it
+
+
 class Feed(Data):
     """What one process says about one replica's work. The replica "" is the whole job."""
 
@@ -255,6 +264,7 @@ class Recording(Data):
     clock_off: bool = False  # progress can't be read, so its absence means nothing
     switched_off: dict[str, str] = {}  # parts of the recorder that aren't working, and why
     threads: list[Thread] = []
+    side_threads: list[SideThread] = []
     groups: list[Group] = []
     channels: list[Channel] = []
     plan: list[Group] = []  # every group it was asked to create, in order, as a member or not

@@ -34,6 +34,7 @@ from wedgewatch.recorder.callee import TRUTH_TEST, callee
 from wedgewatch.recorder.descriptors import Descriptor
 from wedgewatch.recorder.probes import snapshots, stable
 from wedgewatch.recorder.ring import Ring
+from wedgewatch.recorder.side_threads import SideThreads
 from wedgewatch.recorder.spells import Spells
 from wedgewatch.recorder.tables import Tables
 
@@ -58,6 +59,7 @@ class Vitals:
         self._marked: marks.Progress | None = None
         self._report: dict[str, Any] = {}
         self._spells = Spells(tables)
+        self._side_threads = SideThreads()
         self._native_ops: dict[int, Any] | None = None
         self._request = str(tables.ring.path.with_suffix(layout.STACKS_REQUEST_SUFFIX))
         self._stack_file: Descriptor | None = None
@@ -107,6 +109,7 @@ class Vitals:
             "left": bool(torch) and not sys.modules["torch.distributed"].is_initialized()
         }
         report |= self._spells.report(now / 1e9)
+        report["side_threads"] = self._side_threads.report(now / 1e9)
         hidden = native.hidden_counts(self._tables)
         report["hiding"] = [serial for serial, count in hidden.items() if count]
         if quiet:

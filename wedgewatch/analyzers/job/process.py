@@ -8,6 +8,7 @@ from functools import cached_property
 from wedgewatch.analyzers.job import coverage, history
 from wedgewatch.analyzers.job.timeline import NEWS_ERROR, SILENT_AFTER, Moment
 from wedgewatch.analyzers.stacks import frames
+from wedgewatch.analyzers.stacks.frame_table import HELPER_MODULE, HELPER_THREAD
 from wedgewatch.analyzers.stacks.series import Series, series_of
 from wedgewatch.evidence.history import (
     BACKWARD,
@@ -206,6 +207,16 @@ class ProcessView:
         """-1 for a main thread that has never stamped."""
         threads = self.recording.threads
         return next((thread.id for thread in threads if thread.main), -1) if threads else 0
+
+    @cached_property
+    def side_threads(self) -> dict[int, float]:
+        """When each was first seen, of the threads beside the main one that may run the user's code."""
+        ids = {thread.tid: thread.id for thread in self.recording.threads}
+        return {
+            ids.get(thread.tid, -thread.tid): thread.since
+            for thread in self.recording.side_threads
+            if not (HELPER_THREAD.search(thread.name) or HELPER_MODULE.match(thread.runs))
+        }
 
     @cached_property
     def own_stacks(self) -> list[Stack]:

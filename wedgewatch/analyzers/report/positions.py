@@ -30,7 +30,9 @@ def place_of(waits: Waits, process: ProcessView) -> Place:
         steps = [("after", last), ("inside", replay), ("before", following)]
     named = [(word, _name(waits, process, op), op.site) for word, op in steps if op]
     if named and not following and (awaited := _awaited_op(waits, process)):
-        named.append(("before", *awaited))
+        name, site, is_shared = awaited
+        # The place's site is the last one, and the other side of a transfer is at another line.
+        named.insert(len(named) if is_shared else 0, ("before", name, site))
     if not named:
         return Place("", "")
     *earlier, (word, name, site) = named
@@ -42,14 +44,15 @@ def _name(waits: Waits, process: ProcessView, op: Op) -> str:
     return op_name(waits.job, process, op, brief=True)
 
 
-def _awaited_op(waits: Waits, process: ProcessView) -> tuple[str, str] | None:
-    """The name and the line of an op that its host has yet to enqueue, as a peer has it."""
+def _awaited_op(waits: Waits, process: ProcessView) -> tuple[str, str, bool] | None:
+    """An op that its host has yet to enqueue, as a peer has it: its name, its line, and if all call it so."""
     first = next((blocked for blocked in waits.waiting_for([process]) if blocked.stream), None)
     if first is None:
         return None
     name = _name(waits, first.process, first.op)
-    whose = "" if first.op.kind == "collective" else f"its side of {who([first.process])}'s "
-    return whose + name, first.op.site
+    is_shared = first.op.kind == "collective"
+    whose = "" if is_shared else f"its side of {who([first.process])}'s "
+    return whose + name, first.op.site, is_shared
 
 
 def lines(waits: Waits, processes: list[ProcessView]) -> list[str]:

@@ -138,5 +138,7 @@ HELPER_THREAD = re.compile(
     r"(?i)^wedgewatch|watch_?dog|monitor|heartbeat|signal|tqdm|QueueFeeder|pin_memory|"
     + engines.any_of(lambda engine: engine.helper_threads)
 )
+# The modules whose threads never call the user's code.
+HELPER_MODULE = re.compile(r"(?:wedgewatch|torch|tqdm|wandb|tensorboardX?|logging|multiprocessing\.queues)\.")
 _ENGINE_HELPERS = engines.any_of(lambda engine: engine.helper_files)
 HELPER_FILE = re.compile(rf"(?:^|/)(?:watchdog(?:/\w+)?|_monitor|pin_memory|{_ENGINE_HELPERS})\.py$")

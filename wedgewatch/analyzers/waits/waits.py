@@ -17,7 +17,7 @@ from wedgewatch.analyzers.waits.gpu_peers import GpuPeers
 from wedgewatch.analyzers.waits.graph import Node, WaitGraph
 from wedgewatch.analyzers.waits.hosts import HostWaits
 from wedgewatch.analyzers.waits.peers import HostPeers, Peers
-from wedgewatch.analyzers.waits.threads import threads_that_could_act
+from wedgewatch.analyzers.waits.threads import threads_that_could_act, threads_that_could_take_over
 from wedgewatch.evidence.history import Op
 
 
@@ -202,20 +202,19 @@ class Waits:
     ) -> Node:
         if stream := blocked.peers.queued.get(peer):
             return stream
-        syncing = self._syncing.get(peer, [])
-        likeliest, possible = threads_that_could_act(
-            blocked.process, blocked.op, blocked.peers.view, peer, syncing
-        )
-        if (
-            certainty > Certainty.LIKELY
-            and blocked.stream
-            and (held := self._holds_next_op(Actor(peer, likeliest)))
-        ):
-            return held
-        if certainty <= Certainty.LIKELY or possible == {likeliest}:
+        awaited = (blocked.process, blocked.op, blocked.peers.view, peer)
+        likeliest, possible = threads_that_could_act(*awaited, self._syncing.get(peer, []))
+        if certainty <= Certainty.LIKELY:
             return Actor(peer, likeliest)
-        node = (peer, frozenset(possible))
-        graph.add(node, [Actor(peer, thread) for thread in sorted(possible)], any_one=True)
+        held = self._holds_next_op(Actor(peer, likeliest)) if blocked.stream else None
+        # A thread that takes over may have a CUDA stream of its own, so nothing need hold its op back.
+        threads = threads_that_could_take_over(*awaited, self._reports_no_work) - {likeliest}
+        actors: list[Node] = [held] if held else []
+        actors += [Actor(peer, thread) for thread in sorted(threads if held else threads | possible)]
+        if len(actors) == 1:
+            return actors[0]
+        node = (peer, frozenset(actors))
+        graph.add(node, actors, any_one=True)
         return node
 
     def _holds_next_op(self, thread: Actor) -> Actor | None:
@@ -226,6 +225,11 @@ class Waits:
         if not process.uses_one_stream:
             return None
         return next((stream.actor for stream in self.streams.busy(process) if stream.is_waited_for), None)
+
+    @cached_property
+    def _reports_no_work(self) -> bool:
+        counts = {feed.pending for process in self.job.processes for feed in process.recording.feeds}
+        return counts - {None} == {0}
 
     @cached_property
     def _syncing(self) -> dict[ProcessView, list[int]]:

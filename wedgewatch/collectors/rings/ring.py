@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from zlib import crc32
 
 import msgspec
+from msgspec.structs import replace
 
 from wedgewatch.collectors.privacy import redact
 from wedgewatch.collectors.rings import mark_words
@@ -197,11 +198,7 @@ class RingFile:
         agreed = self._agreements(descriptor, agreements)
         vitals = self._blob(descriptor, layout.VITALS_AT, layout.VITALS_VERSION, RingVitals)
         if vitals.head != words[layout.HEAD]:
-            done = (vitals.completed, vitals.transfers_completed)
-            at_most = (vitals.completed_at_most, vitals.transfers_completed_at_most)
-            vitals = RingVitals(
-                vitals.left, vitals.hiding, *done, *at_most, vitals.stable, vitals.spells, vitals.routed
-            )
+            vitals = replace(vitals, head=None, stacks=[], raised=[], hidden={}, native_ops={})
         tables = Tables(words, status, vitals, self._read_names(descriptor), counts, history, agreed, marks)
         return as_recording(tables, now, whole=tail is None), vitals
 

@@ -56,6 +56,7 @@ def as_recording(tables: Tables, now: float, whole: bool) -> Recording:
         clock_off=status.clock_off,
         switched_off=status.off,
         threads=decode.threads(words, names, status.pid),
+        side_threads=vitals.side_threads,
         groups=groups,
         channels=channels,
         plan=[Group(step.name, decode.expand(step.members)) for step in status.plan],

@@ -3,7 +3,7 @@
 import msgspec
 
 from wedgewatch.collectors.rings.ring_records import Runs
-from wedgewatch.evidence.history import Grace, Note, Op, Raised, Thresholds
+from wedgewatch.evidence.history import Grace, Note, Op, Raised, SideThread, Thresholds
 from wedgewatch.evidence.probes import StableCount
 from wedgewatch.evidence.serving import Holdup, Queue
 from wedgewatch.evidence.stacks import Stack
@@ -98,6 +98,7 @@ class RingVitals(msgspec.Struct):
     stable: list[StableCount] = []
     spells: dict[str, list[tuple[float, float | None]]] = {}  # these two by replica
     routed: dict[str, list[float]] = {}
+    side_threads: list[SideThread] = []
     head: int | None = None
     stacks: list[Stack] = []
     raised: list[Raised] = []
