@@ -44,7 +44,8 @@ def start(folder, engine, body, changes=(), env=None, **settings):
         path = folder.joinpath(*module.split(".")).with_suffix(".py")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"from stand_in import {', '.join(names.split())}\n")
-    (folder / engine / "__init__.py").write_text('"""A stand-in."""\n')
+        # Without this file, an installed package of that name would come first.
+        (folder / module.partition(".")[0] / "__init__.py").write_text('"""A stand-in."""\n')
     program = PROGRAM.format(engine=engine, body=textwrap.indent(textwrap.dedent(body), "    "))
     env = {"WEDGEWATCH": "1", "PYTHONPATH": f"{ROOT}:{folder}"} | (env or {})
     settings = {"stall_after": STALL_AFTER, "action": "log"} | settings
