@@ -5,7 +5,7 @@ from constructed import Builder
 from harness import mentions
 
 from wedgewatch.analyzers.analyze import analyze
-from wedgewatch.evidence.history import Op
+from wedgewatch.evidence.history import Grace, Op
 from wedgewatch.evidence.process import Status
 
 
@@ -39,6 +39,17 @@ def test_a_debugger_may_hold_a_rank_for_longer_than_a_stop_may(state, seconds, a
     evidence = waiting_for_rank_1(Status(state), after=seconds, pending=0)
     evidence.processes[1].recording.heartbeat = evidence.processes[1].recording.seen_at - seconds
     assert analyze(evidence).alarm == alarm
+
+
+@pytest.mark.parametrize(("seconds", "alarm"), [(25, False), (65, True)])
+def test_a_debugger_may_hold_a_rank_for_longer_in_an_engines_start_up(seconds, alarm):
+    evidence = waiting_for_rank_1(Status("traced"), after=seconds, pending=0)
+    for process in evidence.processes:
+        now = process.recording.seen_at
+        process.recording.graces = [Grace("loading weights", now - seconds, now + 1000, "start_up")]
+    evidence.processes[1].recording.heartbeat = now - seconds
+    verdict = analyze(evidence)
+    assert (verdict.alarm, verdict.culprits) == (alarm, [1] * alarm)
 
 
 @pytest.mark.parametrize(("state", "expected"), [("gone", "dead_rank"), ("unknown", "idle")])

@@ -128,7 +128,8 @@ STARVED_REQUEST = _add(
 STOPPED = _add(
     "straggler",
     "stopped",
-    "It has been in state `T` for 2 s, or held by a debugger for `stall_after`.",
+    "It has been in state `T` for 2 s, or held by a debugger for `stall_after`, or three times that in"
+    " an engine's start-up.",
     "Resume it with `kill -CONT {pid}`, and find out who stopped it.",
 )
 GIL = _add(

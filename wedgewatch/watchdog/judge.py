@@ -17,7 +17,7 @@ from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job import clock
 from wedgewatch.analyzers.job.gpus import GpuIndex
 from wedgewatch.analyzers.job.job import Job
-from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
+from wedgewatch.analyzers.job.timeline import FROZEN_AFTER, PHASE_FACTOR
 from wedgewatch.analyzers.report.phrases import at as at
 from wedgewatch.analyzers.report.phrases import duration as duration
 from wedgewatch.analyzers.report.phrases import listed as listed
@@ -279,7 +279,7 @@ class Look:
 
 
 def _overdue(each: clock.Clock) -> float | None:
-    if each.phase and each.phase.lasted >= (limit := clock.PHASE_FACTOR * each.stall_after):
+    if each.phase and each.phase.lasted >= (limit := PHASE_FACTOR * each.stall_after):
         return each.phase.lasted - limit
     return (each.stalled_for or 0.0) - each.stall_after if each.expired else None
 

@@ -12,13 +12,12 @@ from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job import owed
 from wedgewatch.analyzers.job.job import Job, thresholds_of
 from wedgewatch.analyzers.job.process import ProcessView
-from wedgewatch.analyzers.job.timeline import NEWS_ERROR, SILENT_AFTER, Moment, surely_before
+from wedgewatch.analyzers.job.timeline import NEWS_ERROR, PHASE_FACTOR, SILENT_AFTER, Moment, surely_before
 from wedgewatch.evidence.history import COMMUNICATION, Feed, Grace
 from wedgewatch.evidence.hosts import Reports
 
 SHUTDOWN_GRACE = 60.0  # seconds
 LAST_PROGRESS_WITHIN = 1.0  # seconds, for which work may still finish in a job that is going down
-PHASE_FACTOR = 3  # times `stall_after`, for which everything may stand still in an adapter's phase
 SAMPLED_FROM = 0.25  # of the time that raises an alarm; signs of work are sampled from then on
 Item = TypeVar("Item")
 

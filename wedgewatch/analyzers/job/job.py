@@ -12,7 +12,7 @@ from wedgewatch.analyzers.job.gpus import GpuIndex
 from wedgewatch.analyzers.job.groups import GroupView
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.job.ras import Ras
-from wedgewatch.analyzers.job.timeline import HEARTBEAT_PERIOD
+from wedgewatch.analyzers.job.timeline import HEARTBEAT_PERIOD, PHASE_FACTOR
 from wedgewatch.analyzers.stacks import errors, frames, roles
 from wedgewatch.evidence.history import Feed, Target, Thresholds
 from wedgewatch.evidence.logs import Logged, LoggedKind
@@ -166,8 +166,10 @@ class Job:
                 lasted = math.inf  # one look at a process with no ring: take it as it is
             else:
                 lasted = process.status.stopped_for or 0.0
-            # py-spy and debuggers cause the traced state in passing.
-            limit = {"stopped": STOPPED_AFTER, "traced": self.thresholds.stall_after}.get(process.state)
+            # py-spy causes the traced state in passing, and an engine's watchdog runs it in a slow start-up.
+            in_phase = any(grace.is_phase and grace.end > process.now for grace in process.recording.graces)
+            traced = self.thresholds.stall_after * (PHASE_FACTOR if in_phase else 1)
+            limit = {"stopped": STOPPED_AFTER, "traced": traced}.get(process.state)
             process.stopped = limit is not None and lasted >= limit
 
     def logged(self, kind: LoggedKind) -> list[tuple[Logged, ProcessView | None]]:

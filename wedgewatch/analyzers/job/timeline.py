@@ -10,6 +10,7 @@ HEARTBEAT_PERIOD = 0.5  # seconds, as in the ring's layout
 FROZEN_AFTER = 1.0  # seconds; a wait this old would be the same in two reads a second apart
 SILENT_AFTER = 2.0  # seconds without a heartbeat
 NEWS_ERROR = 1.0  # seconds; another host's summary is older than its arrival shows, by a round at each end
+PHASE_FACTOR = 3  # times `stall_after`, for which everything may stand still in an adapter's phase
 
 
 class Moment(NamedTuple):

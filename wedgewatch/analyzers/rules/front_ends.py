@@ -1,9 +1,9 @@
 """A front end that keeps requests from reaching the engine, whatever the engine does meanwhile."""
 
 from wedgewatch.analyzers.job import owed
-from wedgewatch.analyzers.job.clock import PHASE_FACTOR, Clock, is_shutting_down
+from wedgewatch.analyzers.job.clock import Clock, is_shutting_down
 from wedgewatch.analyzers.job.process import ProcessView
-from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
+from wedgewatch.analyzers.job.timeline import FROZEN_AFTER, PHASE_FACTOR
 from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.report.phrases import at, duration, sentence, who
 from wedgewatch.analyzers.rules import stragglers

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from wedgewatch.analyzers.job.clock import PHASE_FACTOR, Clock
+from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.job.timeline import PHASE_FACTOR
 from wedgewatch.analyzers.report.phrases import count, duration, listed, sentence
 from wedgewatch.analyzers.rules.finding import Finding
 from wedgewatch.evidence import causes

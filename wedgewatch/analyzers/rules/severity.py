@@ -12,8 +12,9 @@ Any work turns critical after `max_busy`. `stop` and `check` follow the severity
 import math
 from dataclasses import dataclass
 
-from wedgewatch.analyzers.job.clock import PHASE_FACTOR, Clock
+from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.job.timeline import PHASE_FACTOR
 from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.report.phrases import duration, sentence, verb, who
 from wedgewatch.analyzers.rules import stall, stragglers, work

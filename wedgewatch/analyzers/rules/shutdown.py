@@ -1,8 +1,9 @@
 """A server that was told to end, and has not."""
 
 from wedgewatch.analyzers.job import owed
-from wedgewatch.analyzers.job.clock import PHASE_FACTOR, Clock
+from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.job.timeline import PHASE_FACTOR
 from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.report.phrases import duration
 from wedgewatch.analyzers.rules import livelock, stragglers

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from wedgewatch.analyzers.job.clock import PHASE_FACTOR, Clock, open_phase
+from wedgewatch.analyzers.job.clock import Clock, open_phase
 from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.job.timeline import PHASE_FACTOR
 from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.report.phrases import duration
 from wedgewatch.analyzers.rules import cycles, other_hosts, severity, stall, stragglers, work
