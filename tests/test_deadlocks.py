@@ -101,17 +101,15 @@ def test_tags_that_differ_never_meet(prove, tag):
     assert verdict.culprits == [0, 1]
 
 
-def test_a_thread_that_never_used_the_channel_leaves_the_proof_standing(prove):
+def test_a_side_thread_leaves_the_proof_standing_in_a_training_job(prove):
     _, verdict = prove("""
         def report():
             with ww.waiting("metrics"):
                 forever()
         threading.Thread(target=report, daemon=True).start()
-        time.sleep(1.5)  # for a heartbeat to see it
-        for _ in range(10):
-            for sender in (0, 1):
-                dist.send(t, 1 - rank) if rank == sender else dist.recv(t, sender)
-        dist.recv(t, 1 - rank)
+        groups = [dist.new_group(), dist.new_group()]
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))(torch.ones(1)).backward()
+        dist.all_reduce(t, group=groups[rank])
     """)
     assert verdict.culprits == [0, 1]
 
@@ -220,6 +218,8 @@ IDLE_SERVERS = {
     "that began to listen after a long warm-up": "serve(30); listen(); rest()",
     "whose feed shows no work": "listen(); time.sleep(1.5); serve(30); ww.set_pending(0); rest()",
     "with a thread for each request": "address = listen(); time.sleep(1.5); serve(30, request); rest()",
+    "with one after a warm-up": "address = listen(); time.sleep(1.5); serve(30); serve(3, request); rest()",
+    "whose workers rest in an all_reduce": "listen(); flag(rank); dist.all_reduce(t) if rank else rest()",
 }
 
 
@@ -233,6 +233,48 @@ def test_no_cycle_is_proven_in_an_idle_server(launch, server):
 def test_a_first_use_is_proven_beside_a_watchdog_thread(prove):
     program = "threading.Thread(target=forever, name='watchdog', daemon=True).start(); rest()"
     assert prove(SERVER + program)[1].culprits == [0, 1]
+
+
+def test_a_cycle_on_a_channel_that_the_side_threads_have_long_left_alone_is_a_warning(launch):
+    verdict = launch(SERVER + "listen(); time.sleep(1.5); serve(30); rest()").alarm()
+    assert (verdict.cause, verdict.severity, verdict.culprits) == ("cycle", "warning", [0, 1])
+    assert mentions(verdict.evidence, "another live thread") and mentions(verdict.missing, "a feed")
+
+
+HANDLER = """
+    import queue
+    results = queue.Queue()
+    def handle():
+        dist.send(t, 1); ww.set_pending(1); results.get()
+    if rank == 0:
+        threading.Thread(target=handle, daemon=True).start()
+    """
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "culprits"),
+    [
+        ("pass", "deadlock", [0, 1]),
+        ("rank or threading.Thread(target=lambda: time.sleep(999)).start()", "straggler", [0]),
+    ],
+    ids=["a skipped reply", "a third thread is stuck"],
+)
+def test_a_handler_waits_for_the_thread_that_receives_its_result(launch, fault, kind, culprits):
+    program = HANDLER + f"{fault}; rank and dist.recv(t, 0); dist.recv(t, 1 - rank)"
+    verdict = launch(program).alarm(complete=True)
+    assert (verdict.verdict, verdict.culprits) == (kind, culprits)
+
+
+def test_a_wait_for_a_future_is_followed_into_the_thread_that_has_it(launch):
+    verdict = launch("""
+        from concurrent.futures import ThreadPoolExecutor
+        saving = dist.new_group()
+        ww.set_pending(1)
+        if rank == 0:
+            ThreadPoolExecutor().submit(dist.barrier, saving).result()
+        dist.all_reduce(t)
+    """).alarm(complete=True)
+    assert (verdict.cause, verdict.culprits) == ("cycle", [0, 1])
 
 
 def test_a_cycle_that_a_side_thread_could_end_is_found_once_work_is_pending(launch):

@@ -236,3 +236,28 @@ torch.cuda.synchronize()
 def test_ranks_that_wait_for_another_threads_first_send_are_no_cycle(gpu_job, sync):
     job = gpu_job(IDLE_SERVER.format(sync=sync), stall_after=3, action="stop")
     assert job.wait() == 0 and "wedgewatch:" not in job.log, job.log
+
+
+def test_a_send_that_has_passed_a_receive_does_not_hide_it(gpu_job):
+    job = gpu_job(
+        """
+        side = torch.cuda.Stream()
+        for sender in range(3):  # connects them
+            if rank == sender:
+                dist.send(t, (rank + 1) % 3)
+            elif rank == (sender + 1) % 3:
+                dist.recv(t, sender)
+            torch.cuda.synchronize()
+        ww.set_pending(1)
+        dist.recv(t, (rank - 1) % 3)
+        if rank == 0:
+            with torch.cuda.stream(side):
+                dist.send(t, 1)
+        if rank == 1:  # it skips its send
+            dist.recv(t, 0)
+        torch.cuda.current_stream().synchronize()
+        """,
+        ranks=3,
+    )
+    verdict = job.alarm(complete=True)
+    assert (verdict.cause, verdict.culprits) == ("cycle", [0, 1, 2]), job.log

@@ -141,6 +141,8 @@ class Streams:
         self.has_marks = any(map(marks.has_marks, job.processes))
         for process in job.processes if on_gpu else ():
             self.of[process] = {stream.queue: stream for stream in self._streams_of(process)}
+        for stream in self:
+            self._doubt_unsent_receives(stream)
         for process, streams in self.of.items():
             synced = last_sync(process) if streams else 0
             # An op that has completed shows that all have which its stream had waited for.
@@ -155,6 +157,23 @@ class Streams:
                     stream.reach = marks.reach(stream.ops, stream.completed or 0)
                 stream.known_finished = self._known_to_have_finished(stream, synced, ran)
                 stream.next = stream.known_finished + 1
+
+    def _doubt_unsent_receives(self, stream: Stream) -> None:
+        """Takes back the count of receives that nobody has sent to, if a later transfer may have passed them.
+
+        torch gives only a group's latest completed op, but each pair of ranks may have its own communicator.
+        """
+        process, completed = stream.process, stream.completed
+        if stream.queue.kind != "recv" or not completed or not process.shows.timeline:
+            return
+        for sender in self.sides(stream)[1:]:
+            unsent = stream.ops.get(sender.enqueued + 1) if sender.enqueued < completed else None
+            if unsent and sender.process.shows.timeline and not sender.process.recording.counts_lost:
+                others = (each for each in self.of[process].values() if each.view is stream.view)
+                done = (each.ops.get(each.completed or 0) for each in others if each is not stream)
+                if any(op and op.posted > unsent.posted for op in done):
+                    stream.completed_at_most = stream.completed_at_most or completed
+                    stream.completed = sender.enqueued
 
     def __iter__(self) -> Iterator[Stream]:
         return (stream for streams in self.of.values() for stream in streams.values())

@@ -30,7 +30,8 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
         cores = _cycles(waits.graph(Certainty.LIKELY)) or _leading_nowhere(waits)
     else:
         has_lasting_sync = any(blocked.certainty == Certainty.LASTING for blocked in waits.blocked.values())
-        cores = _cycles(waits.graph(Certainty.LASTING)) if has_lasting_sync and not in_grace else []
+        may_last = has_lasting_sync or any(process.side_threads for process in waits.job.processes)
+        cores = _cycles(waits.graph(Certainty.LASTING)) if may_last and not in_grace else []
     on_core = set(chain(*proven, *cores))
     if not on_core:
         return None
@@ -76,7 +77,7 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
         sites={b.process: (b.op.site if b.stream else "") or b.site for b in on_cycle},
     )
     if not (proven or stalled):
-        _add_doubts_of_syncs(finding)
+        _add_doubts_of_length(finding)
     finding.advice = (_SEE_IF_IT_LASTS, *causes.CYCLE.advice[1:]) if finding.may_pass else causes.CYCLE.advice
     if waits.job.trains and len(culprits) < len(processes):
         odd = next(blocked for blocked in on_cycle if blocked.process in culprits)
@@ -93,10 +94,11 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
     return finding
 
 
-def _add_doubts_of_syncs(finding: Finding) -> None:
-    """For a cycle that only the length of a sync shows, with no sign that work is stuck."""
+def _add_doubts_of_length(finding: Finding) -> None:
+    """For a cycle that only the length of its waits shows, with no sign that work is stuck."""
     finding.looks = ENOUGH_LOOKS  # each heartbeat has looked
     # A loop that polls a tensor on the CPU has the same stack, and so has a sync with another stream.
+    # A side thread may be about to send for the first time.
     finding.excused = True
     finding.missing.append(NO_FEED)
 

@@ -75,6 +75,9 @@ INNERMOST = (
     _rule("sleep", "", "_?sleep"),
 )
 
+# The standard library's waits for another thread: (the file, the function).
+HANDOVERS = {("queue.py", "get"), ("_base.py", "result"), ("_base.py", "wait"), ("threading.py", "join")}
+
 # A wait is for new work when the engine's top loop makes it directly: (the wait, its caller).
 IDLE_CALLS = set(engines.all_of(lambda engine: engine.idle_calls))
 

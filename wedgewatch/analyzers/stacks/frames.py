@@ -66,6 +66,19 @@ def is_parked(stack: Stack) -> bool:
     return doing in ("lock", "queue", "sleep", "disk", "breakpoint", "terminal") and not stack.active
 
 
+def awaits_a_thread(stack: Stack, *, or_an_event: bool) -> bool:
+    """Whether it waits for what another thread hands it: a future, a queue's item, or its own end."""
+    inner = takewhile(lambda frame: is_plumbing(frame.file), python_frames(stack))
+    calls = {(frame.file.rpartition("/")[2], bare_name(frame.function)) for frame in inner}
+    is_event = or_an_event and ("threading.py", "wait") in calls
+    return (is_event or not calls.isdisjoint(table.HANDOVERS)) and not _loads_data(stack)
+
+
+def listens(stack: Stack) -> bool:
+    """Whether it waits for a connection or a message from outside, as a server's loop does."""
+    return any(f.file.endswith(("/selectors.py", "/socket.py")) for f in python_frames(stack)[:1])
+
+
 def waits_for_build_lock(stack: Stack) -> bool:
     """Whether it waits for the lock under which another process builds a kernel or an extension."""
     inner = python_frames(stack)[:_LOCK_FRAMES]
@@ -118,14 +131,14 @@ def takes_over_from(main: Stack, others: list[Stack]) -> Stack | None:
     doing = activity(main)
     if main.active or doing in (*WAITS, "compiling", "disk") or runs_the_model(main):
         return None
-    others = [stack for stack in others if not _is_helper(stack)]
+    others = [stack for stack in others if not is_helper(stack)]
     own = [] if own_frame(main) else list(filter(own_frame, others))
     return next(filter(runs_the_model, others), own[0] if own else None)
 
 
 def main_stack(dump: StackDump) -> Stack | None:
     """The thread that matters: the main one, unless that only waits while another communicates or works."""
-    stacks = [stack for stack in dump.stacks if stack.frames and not _is_helper(stack)]
+    stacks = [stack for stack in dump.stacks if stack.frames and not is_helper(stack)]
     if not stacks:
         return None
     main = next((stack for stack in stacks if _is_main(stack)), None)
@@ -228,7 +241,7 @@ def _is_main(stack: Stack) -> bool:
     return any(frame.function == "<module>" or _starts_a_child(frame) for frame in stack.frames)
 
 
-def _is_helper(stack: Stack) -> bool:
+def is_helper(stack: Stack) -> bool:
     if stack.thread_name == "MainThread":
         return False
     if table.HELPER_THREAD.search(stack.thread_name):

@@ -14,7 +14,7 @@ from wedgewatch.evidence.history import Op
 class Certainty(IntEnum):
     POSSIBLE = 0  # the actor may not be held up by this at all
     LIKELY = 1  # it is held up, though the wait may end unmet or be for something else
-    LASTING = 2  # a sync that only stacks show, and that has lasted too long to be for much else
+    LASTING = 2  # it has lasted too long to be for much else, or for a side thread to be likely to end it
     SURE = 3  # only its peers can end the wait
 
 

@@ -1,10 +1,11 @@
 """Which of a peer's threads would have to act for a wait to be met."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from wedgewatch.analyzers.job.backends import ROOTED
 from wedgewatch.analyzers.job.groups import GroupView
 from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.stacks import frames
 from wedgewatch.analyzers.waits.peers import LARGE_WORLD
 from wedgewatch.evidence.history import COMMUNICATION, OPPOSITE, Channel, Op
 
@@ -37,27 +38,43 @@ def threads_that_could_act(
     return latest, matching | others
 
 
-def threads_that_could_take_over(
-    waiter: ProcessView, op: Op, view: GroupView | None, peer: ProcessView, idle: bool
-) -> set[int]:
-    """The side threads that have not made the awaited call, but may do so, or start a thread that does.
+class Standby(NamedTuple):
+    """The side threads that have not made an awaited call, but may do so, or start a thread that does."""
 
-    In an idle server every main thread may sit in a receive, until another thread sends the next request.
-    `idle` says that the job's feeds show no work.
-    """
+    threads: set[int]
+    expected: bool = False  # no other thread has shown that the call is its job
+
+
+def on_standby(waiter: ProcessView, op: Op, view: GroupView | None, peer: ProcessView) -> Standby:
+    """In an idle server every main thread may sit in a receive, until another thread sends a request."""
     if view is None or op.kind not in COMMUNICATION or not peer.side_threads:
-        return set()
-    answers = _answers(waiter, op, peer)
-    latest = answers[max(answers)] if answers else None
-    callers = _callers(waiter, op, view, peer)
+        return Standby(set())
+    if peer.info.role:  # an engine's threads each keep to their job
+        return Standby(set())
+    callers, answers = _callers(waiter, op, view, peer), _answers(waiter, op, peer)
     others = peer.side_threads.keys() - callers
-    if latest and not callers and not view.native:  # the threads that made it have ended
-        return others
-    if op.kind == "collective" and op.name not in ROOTED:  # all members make it alike
-        return set()
-    if idle or op.seq <= _WARM_UP:
-        return others
-    return {thread for thread in others if latest and peer.side_threads[thread] > latest.posted}
+    latest = answers[max(answers)] if answers else None
+    has_ended = latest is not None and latest.thread not in callers and not view.native
+    is_new = latest is not None and any(peer.side_threads[thread] > latest.posted for thread in others)
+    expected = has_ended or is_new or op.seq <= _WARM_UP
+    # A training loop is never idle, and makes its own collectives.
+    if peer.training_thread and not (expected and op.kind in OPPOSITE):
+        return Standby(set())
+    return Standby(others, expected)
+
+
+def awaited_sibling(peer: ProcessView, thread: int, blocked: Collection[int]) -> int | None:
+    """The `blocked` thread from which this one awaits a result, if no third thread could give it one."""
+    if peer.info.role or thread in blocked or not blocked:  # an engine's adapter stamps such waits
+        return None
+    stacks = {stack.tid: stack for stack in peer.own_stacks if not frames.is_helper(stack)}
+    for each in blocked:
+        stacks.pop(peer.tid(each), None)
+    own = stacks.pop(peer.tid(thread), None)
+    if own is None or not frames.awaits_a_thread(own, or_an_event=peer.main_thread in blocked):
+        return None
+    at_rest = (frames.awaits_a_thread(s, or_an_event=False) or frames.listens(s) for s in stacks.values())
+    return min(blocked, key=lambda each: (each != peer.main_thread, each)) if all(at_rest) else None
 
 
 def _answers(waiter: ProcessView, op: Op, peer: ProcessView) -> Mapping[int, Op]:

@@ -17,7 +17,7 @@ from wedgewatch.analyzers.waits.gpu_peers import GpuPeers
 from wedgewatch.analyzers.waits.graph import Node, WaitGraph
 from wedgewatch.analyzers.waits.hosts import HostWaits
 from wedgewatch.analyzers.waits.peers import HostPeers, Peers
-from wedgewatch.analyzers.waits.threads import threads_that_could_act, threads_that_could_take_over
+from wedgewatch.analyzers.waits.threads import awaited_sibling, on_standby, threads_that_could_act
 from wedgewatch.evidence.history import Op
 
 
@@ -205,10 +205,15 @@ class Waits:
         awaited = (blocked.process, blocked.op, blocked.peers.view, peer)
         likeliest, possible = threads_that_could_act(*awaited, self._syncing.get(peer, []))
         if certainty <= Certainty.LIKELY:
-            return Actor(peer, likeliest)
+            sibling = awaited_sibling(peer, likeliest, self._blocked_threads.get(peer, ()))
+            return Actor(peer, likeliest if sibling is None else sibling)
         held = self._holds_next_op(Actor(peer, likeliest)) if blocked.stream else None
+        standby = on_standby(*awaited)
+        is_overdue = blocked.lasted >= self.job.thresholds.stall_after
+        may_rest = standby.expected or self._reports_no_work
+        given_up = certainty < Certainty.SURE and is_overdue and not may_rest
         # A thread that takes over may have a CUDA stream of its own, so nothing need hold its op back.
-        threads = threads_that_could_take_over(*awaited, self._reports_no_work) - {likeliest}
+        threads = set() if given_up else standby.threads - {likeliest}
         actors: list[Node] = [held] if held else []
         actors += [Actor(peer, thread) for thread in sorted(threads if held else threads | possible)]
         if len(actors) == 1:
@@ -225,6 +230,13 @@ class Waits:
         if not process.uses_one_stream:
             return None
         return next((stream.actor for stream in self.streams.busy(process) if stream.is_waited_for), None)
+
+    @cached_property
+    def _blocked_threads(self) -> dict[ProcessView, list[int]]:
+        """Those that have long waited for a peer."""
+        sure = (b for b in self.blocked.values() if b.frozen and b.certainty > Certainty.POSSIBLE)
+        actors = (b.actor for b in sure if b.peers.absent and not b.failed)
+        return grouped((a.process, a.thread) for a in actors if a.queue is None and a.thread is not None)
 
     @cached_property
     def _reports_no_work(self) -> bool:
