@@ -1,6 +1,7 @@
 """Fingerprints, default names and `wedgewatch incidents`, on recorded specimens with altered copies."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -108,7 +109,9 @@ def test_a_gpu_that_keeps_being_the_culprit_is_pointed_out_and_a_bug_that_wander
     shown = cli("incidents", tmp_path, env=environment(COLUMNS="80")).stdout
     assert shown.startswith("19 incidents of 4 wedges") and "GPU-b2 on b was the culprit 4 times" in shown
     assert "16 x STRAGGLER (stuck)" in shown and "[red]It\\x1b is" in shown
-    assert max(map(len, shown.splitlines())) <= 80
+    paths = [line.split()[1] for line in shown.splitlines() if line.startswith("  Specimen")]
+    assert paths and all(map(os.path.exists, paths))
+    assert max(len(line) for line in shown.splitlines() if not line.startswith("  Specimen")) <= 80
 
 
 def test_a_host_is_pointed_out_only_among_others(tmp_path):

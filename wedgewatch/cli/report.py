@@ -24,6 +24,9 @@ def show(verdict: Verdict, *, as_json: bool = False, verbose: bool = False) -> N
     console = Console(highlight=False)
     for part in render(verdict, verbose):
         console.print(part)
+    if verdict.specimen:
+        # The terminal wraps this line, so that the path can be copied whole.
+        console.print(Text.assemble(("Specimen   ", "bold"), printable(verdict.specimen)), soft_wrap=True)
 
 
 def render(verdict: Verdict, verbose: bool = False) -> Iterator[RenderableType]:
@@ -54,8 +57,6 @@ def render(verdict: Verdict, verbose: bool = False) -> Iterator[RenderableType]:
         for index, line in enumerate(kept):
             more = f" (+{len(lines) - most} with -v)" if index == most - 1 and len(kept) < len(lines) else ""
             grid.add_row("" if index else title, Text.assemble(printable(line), (more, "dim")))
-    if verdict.specimen:
-        grid.add_row("Specimen", _text(verdict.specimen))
     yield grid
 
 

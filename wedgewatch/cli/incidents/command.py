@@ -21,6 +21,10 @@ from wedgewatch.evidence.text import first_few, printable
 MOST_WEDGES, MOST_NAMES, MOST_PROBLEMS = 20, 4, 5
 
 
+class _Unbroken(Text):
+    """A line that only the terminal wraps, so that its path can be copied whole."""
+
+
 def incidents(
     folders: Annotated[list[Path] | None, argument("[DIR]...", readable=False)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every incident, as JSON.")] = False,
@@ -51,7 +55,7 @@ def incidents(
         where = printable(", ".join(map(str, paths)))
         console.print(Text(f"No incident among {count(read.specimens, 'specimen')} in {where}."))
     for part in _render(wedges, suspects):
-        console.print(part)
+        console.print(part, soft_wrap=isinstance(part, _Unbroken))
     for line in read.problems[:MOST_PROBLEMS]:
         print(f"wedgewatch: left out {printable(line)}", file=sys.stderr)
     if more := len(read.problems[MOST_PROBLEMS:]):
@@ -78,15 +82,15 @@ def _render(wedges: list[Wedge], suspects: list[Suspect]) -> Iterator[Renderable
             "Hosts": _tallied(wedge.hosts),
             "GPUs": _tallied(wedge.gpus),
             "Latest": wedge.summary,
-            "Specimen": wedge.incidents[0].specimens[0],
         }
         grid = Table.grid(padding=(0, 2))
-        grid.add_column(style="dim", no_wrap=True)
+        grid.add_column(style="dim", no_wrap=True, min_width=len("  Specimen"))
         grid.add_column(overflow="fold")
         for title, text in rows.items():
             if text:
                 grid.add_row(f"  {title}", Text(printable(text)))
         yield grid
+        yield _Unbroken.assemble(("  Specimen  ", "dim"), printable(wedge.incidents[0].specimens[0]))
     if rest := wedges[MOST_WEDGES:]:
         yield Text(f"\nand {count(len(rest), 'rarer wedge')}, which --json lists", "dim")
 
