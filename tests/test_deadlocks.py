@@ -255,7 +255,7 @@ HANDLER = """
     ("fault", "kind", "culprits"),
     [
         ("pass", "deadlock", [0, 1]),
-        ("rank or threading.Thread(target=lambda: time.sleep(999)).start()", "straggler", [0]),
+        ("rank or threading.Thread(target=lambda: time.sleep(999) or t).start()", "straggler", [0]),
     ],
     ids=["a skipped reply", "a third thread is stuck"],
 )
