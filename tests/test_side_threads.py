@@ -7,6 +7,7 @@ import time
 import pytest
 
 from wedgewatch.recorder.side_threads import SideThreads
+from wedgewatch.recorder.threads import id_of
 
 done = threading.Event()
 not_set_yet = None
@@ -73,7 +74,7 @@ def test_a_thread_is_listed_unless_it_cannot_reach_torch(make, listed):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_the_main_thread_of_a_forked_child_is_not_listed():
+def test_the_main_thread_of_a_forked_child_is_known_as_such():
     if (child := os.fork()) == 0:
-        os._exit(len(SideThreads().report(1.0)))
+        os._exit(bool(SideThreads().report(1.0)) or id_of(threading.current_thread()) != os.getpid())
     assert os.waitpid(child, 0)[1] == 0

@@ -22,7 +22,6 @@ class SideThreads:
         """The newest of those that Python has started, with the time at which each was first seen."""
         # `threading.enumerate` takes a lock that the served program takes too.
         threads = reversed(list(vars(threading)["_active"].values()))
-        # After `os.fork` the main thread may keep its old `native_id`, so that doesn't tell it.
         main, foreign = threading.main_thread(), vars(threading)["_DummyThread"]
         own = (thread for thread in threads if thread is not main and not isinstance(thread, foreign))
         self._known = {

@@ -2,7 +2,9 @@
 
 import importlib.machinery
 import importlib.util
+import os
 import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,12 @@ _thread = _unpatched("_thread")
 new_lock = _thread.allocate_lock
 native_id: Callable[[], int] = _thread.get_native_id
 sleep: Callable[[float], None] = _unpatched("time").sleep
+
+
+def id_of(thread: threading.Thread) -> int | None:
+    """Its kernel id. After `os.fork`, older Pythons leave the parent's in the main thread's `native_id`."""
+    is_stale = thread is threading.main_thread() and not os.path.exists(f"/proc/self/task/{thread.native_id}")
+    return os.getpid() if is_stale else thread.native_id
 
 
 class Bell:

@@ -37,6 +37,7 @@ from wedgewatch.recorder.ring import Ring
 from wedgewatch.recorder.side_threads import SideThreads
 from wedgewatch.recorder.spells import Spells
 from wedgewatch.recorder.tables import Tables
+from wedgewatch.recorder.threads import id_of
 
 _DEVICE_PART = "reading NCCL's status"
 FROZEN_AFTER = 1.25  # seconds between two heartbeats
@@ -247,7 +248,7 @@ def _threads(tables: Tables) -> dict[str, Any]:
     stacks, raised = [], []
     threads = [t for t in threads if t.ident in frames]
     on_gpu = bool(tables.ring.status.get("gpu_uuids"))
-    known = [t for t in threads if t.native_id in lanes or t.native_id == os.getpid()]
+    known = [t for t in threads if id_of(t) in lanes or id_of(t) == os.getpid()]
     syncing = [t for t in threads if on_gpu and t not in known and _callee(frames[t.ident]) == "synchronize"]
     # An engine's work is stamped, but a training loop on a thread may not have come to its first op.
     others = [] if tables.ring.status.get("role") else [t for t in threads if t not in (*known, *syncing)]
@@ -257,11 +258,11 @@ def _threads(tables: Tables) -> dict[str, Any]:
         stacks.append(describe_stack(_walk(frames[thread.ident]), thread))
         if (where := stacks[-1]["frames"]) and where[0].get("call") == "sleep":
             stacks[-1] |= lock_files.report(frames[thread.ident])
-        if terminal.is_read_by(thread.native_id):
+        if terminal.is_read_by(id_of(thread)):
             stacks[-1]["reads_terminal"] = True
         error: Any = handling.get(thread.ident)
         error = error[1] if isinstance(error, tuple) else error  # a triple before Python 3.12
-        if error is None and thread.native_id == os.getpid():
+        if error is None and id_of(thread) == os.getpid():
             error = uncaught_exception()
         if isinstance(error, Exception) and type(error).__name__ not in _ROUTINE:
             raised.append(describe_exception(error))
@@ -274,7 +275,7 @@ def stack_of(thread: threading.Thread) -> dict[str, Any] | None:
 
 
 def describe_stack(walk: list[tuple[FrameType, int]], thread: threading.Thread) -> dict[str, Any]:
-    return {"frames": _describe_frames(walk), "thread_name": thread.name, "tid": thread.native_id}
+    return {"frames": _describe_frames(walk), "thread_name": thread.name, "tid": id_of(thread)}
 
 
 def _walk(innermost: FrameType) -> list[tuple[FrameType, int]]:
