@@ -68,9 +68,13 @@ def test_a_mismatch_on_the_gpus_of_several_replicas_is_one_alarm():
     assert replicas(job, "abc") == {"": None, "a": None, "b": None, "c": ("deadlock", [4])}
 
 
-def test_a_rank_that_another_replicas_mismatch_aborts_is_not_blamed():
+@pytest.mark.parametrize("had_begun_to_wait", [True, False])
+def test_a_rank_that_another_replicas_mismatch_aborts_is_not_blamed(had_begun_to_wait):
     job = wedged()
     job.collective([0, 1, 2, 3, 5], blocks=True)
     job.collective([4], nbytes=8, blocks=True)
     job.evidence.processes[0].status = Status("gone", exit_signal="SIGABRT")
+    if not had_begun_to_wait:
+        job.recording(0).waits.clear()
+        job.recording(1).waits.clear()
     assert replicas(job, "abc") == {"": None, "a": None, "b": None, "c": ("deadlock", [4])}

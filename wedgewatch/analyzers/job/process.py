@@ -162,6 +162,12 @@ class ProcessView:
         moved_on = first and any(feed.progress_at > (first.ended or 0.0) for feed in self.recording.feeds)
         return None if first and first.kind == "waiting" and moved_on else first
 
+    @property
+    def died_in(self) -> list[Op]:
+        """The ops that it had posted and not finished when it went, whether or not it waited for them."""
+        recent = self.recording.ops[-RECENT_OPS:] if self.gone else ()
+        return [op for op in recent if op.state == "open" and op.kind in COMMUNICATION]
+
     @cached_property
     def replica(self) -> str:
         """The one that it was installed in, or else the only one whose work it reports."""

@@ -346,7 +346,8 @@ def _describe(waits: Waits, first: list[ProcessView], failures: list[Failure], h
     else:
         effect = fold_waits(job, waiting, most=1) or ("work is pending" if has_work else "")
     # A mismatch can kill a rank, and only the ring of the other side would show it.
-    inside = [b.peers.view for dead in first for b in waits.of[dead] if b.peers.view]
+    inside = [b.peers.view for dead in first for b in waits.of[dead]]
+    inside += [job.view(dead, op.group) for dead in first for op in dead.died_in]
     return Finding(
         cause,
         sentence("; ".join(filter(None, (f"{who(first)} {fate}", effect)))),
@@ -355,6 +356,6 @@ def _describe(waits: Waits, first: list[ProcessView], failures: list[Failure], h
         basis=basis,
         conclusive=True,
         advice=_advice(job, process, cause),
-        unconfirmed=any(view.has_unseen for view in inside),
+        unconfirmed=any(view and view.has_unseen for view in inside),
         sites={dead: site for dead in first if (site := _last_line(dead))},
     )

@@ -33,8 +33,9 @@ def tied_to(
 
 
 def _unfinished(waits: Waits, process: ProcessView) -> Iterator[Tie]:
-    """Its waits, and the ops on its GPU that are not known to have finished."""
-    for peers in (blocked.peers for blocked in waits.of.get(process, ())):
+    """Its waits, the ops in which it died, and the ops on its GPU that are not known to have finished."""
+    posted = (waits.host_peers.of(process, op) for op in process.died_in)
+    for peers in chain((blocked.peers for blocked in waits.of.get(process, ())), posted):
         yield peers, peers.view.members if peers.view and peers.seq else peers.absent + peers.present
     for stream in waits.streams.of.get(process, {}).values():
         if stream.known_finished < stream.enqueued:
