@@ -45,6 +45,11 @@ class StackDump(Data):
         """It shows where an error was raised, and not where the threads still were when it was taken."""
         return self.source in ("traceback", "log")
 
+    @property
+    def is_of_recording(self) -> bool:
+        """It was written with the process's recording, at the last heartbeat, and is as current as that."""
+        return self.source == "self-report"
+
 
 class SampledStack(Data):
     stack: Stack

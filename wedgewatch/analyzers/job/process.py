@@ -227,7 +227,7 @@ class ProcessView:
     @cached_property
     def own_stacks(self) -> list[Stack]:
         """Those that it has reported itself, which are from the moment of its ring."""
-        return next((dump.stacks for dump in self.info.dumps if dump.source == "self-report"), [])
+        return next((dump.stacks for dump in self.info.dumps if dump.is_of_recording), [])
 
     @cached_property
     def main_is_joining(self) -> bool:
@@ -285,8 +285,8 @@ class ProcessView:
         dumps = [dump for dump in reversed(self.info.dumps) if dump.stacks]
         current = not self.silent and self.state not in ("stopped", "traced")
         latest = max(dumps, key=lambda dump: dump.at or math.inf, default=None)
-        current |= latest is not None and latest.source == "self-report" and latest.at is not None
-        dumps.sort(key=lambda dump: (dump.source == "self-report") != current)
+        current |= latest is not None and latest.is_of_recording and latest.at is not None
+        dumps.sort(key=lambda dump: dump.is_of_recording != current)
         return self.stack_in(dumps[0], thread) if dumps else None
 
     def stack_in(self, dump: StackDump, thread: int | None = None) -> Stack | None:

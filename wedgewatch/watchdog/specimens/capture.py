@@ -182,7 +182,7 @@ def with_measurements(evidence: Evidence, measured: Evidence) -> Evidence:
         earlier, status = by_id.get(process.id), process.status
         if earlier is None or judge.is_gone(process) or judge.is_gone(earlier):
             return process
-        dumps = [*process.dumps, *(dump for dump in earlier.dumps if dump.source != "self-report")]
+        dumps = [*process.dumps, *(dump for dump in earlier.dumps if not dump.is_of_recording)]
         status = status.with_usage(earlier.status) if earlier.status and status else status
         return replace(
             process,
