@@ -109,7 +109,8 @@ def test_a_side_thread_leaves_the_proof_standing_in_a_training_job(prove):
         threading.Thread(target=report, daemon=True).start()
         groups = [dist.new_group(), dist.new_group()]
         torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))(torch.ones(1)).backward()
-        dist.all_reduce(t, group=groups[rank])
+        for group in (*groups, groups[rank]):
+            dist.all_reduce(t, group=group)
     """)
     assert verdict.culprits == [0, 1]
 

@@ -18,6 +18,12 @@ def end_with_the_parent():
     print(os.getppid(), time.time())
 
 
+def keep_a_heartbeat_file():
+    done.wait()
+    with open(os.devnull, "w") as file:
+        file.write(str(time.time()))
+
+
 def use_a_library():
     done.wait()
     pytest.approx(1)
@@ -45,6 +51,7 @@ class Subclass(threading.Thread):
 
 THREADS = {
     "clock and system": (lambda: threading.Thread(target=end_with_the_parent), False),
+    "a heartbeat file": (lambda: threading.Thread(target=keep_a_heartbeat_file), False),
     "a timer that exits": (lambda: threading.Timer(600, os._exit, [1]), False),
     "an inert callback": (lambda: threading.Thread(target=call, args=(time.time,)), False),
     "a library": (lambda: threading.Thread(target=use_a_library), True),

@@ -4,6 +4,7 @@ import pytest
 from hand_built import NOW, answer, collective, gpu, host, rank, waits
 from msgspec.structs import replace
 
+from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.observe.observation import Basis
 from wedgewatch.analyzers.rules import cycles
 from wedgewatch.evidence import causes
@@ -54,7 +55,7 @@ def through_gloo(in_sync, on_gpu="waiting", in_grace=False, op=None, earlier=())
     for process in ranks:
         process.recording.groups.append(Group("control", (0, 1), backend="gloo", entered=1 - process.rank))
     found = waits(ranks, host(0, "waiting", barrier), in_sync, gpu(0, "idle"), gpu(1, on_gpu))
-    finding = cycles.find(found, False, in_grace)
+    finding = cycles.find(found, False, [Clock("", [], 20, False, 0, 0.0, None, "warm-up")] * in_grace)
     return finding and (answer(finding), finding.may_pass, finding.conclusive)
 
 

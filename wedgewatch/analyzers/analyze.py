@@ -84,7 +84,7 @@ def _first_that_fits(job: Job, ended: bool = False) -> Judgement:
             or other_hosts.find(waits, running)
             or deaths.find(waits, running)
             or stragglers.find_stopped(waits, running)
-            or cycles.find(waits, stalled, in_grace=any(clock.grace for clock in running))
+            or cycles.find(waits, stalled, running)
             or shutdown.find(waits, running)
             or front_ends.find(waits, running)
         )

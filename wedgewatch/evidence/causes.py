@@ -208,7 +208,7 @@ TERMINAL = _add(
 EXCEPTION = _add(
     "straggler",
     "exception",
-    "It has raised an exception, which the summary quotes, and has not ended.",
+    "It, or the thread that did its work, has raised an exception, and the process has not ended.",
     "Fix the exception, and log it before any clean-up that can block.",
 )
 LOCK = _add(
@@ -221,7 +221,7 @@ QUEUE = _add(
     "straggler",
     "queue",
     "It waits on a queue.",
-    "Look at what should fill that queue, such as the workers of a data loader.",
+    "Look at what should fill or empty that queue, such as the workers of a data loader.",
 )
 DISK = _add(
     "straggler",

@@ -210,6 +210,15 @@ class Raised(Data):
     site: str = ""
 
 
+class DeadThread(Data):
+    """A thread that an exception has ended, while its process ran on."""
+
+    name: str
+    error: str  # the type alone, since a message can quote a prompt
+    site: str = ""
+    at: float = 0.0
+
+
 class Thresholds(Data):
     stall_after: float = 20.0
     stop_after: float = 120.0
@@ -272,6 +281,7 @@ class Recording(Data):
     graces: list[Grace] = []
     notes: list[Note] = []
     raised: list[Raised] = []
+    dead_threads: list[DeadThread] = []  # the latest few, the oldest first
     waits: list[Wait] = []
     # In triage these two may be a `Table`.
     agreements: Sequence[Agreement] = []

@@ -10,7 +10,16 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from wedgewatch.recorder import identity, layout, patches, state, torch_device, torch_hooks, vitals
+from wedgewatch.recorder import (
+    identity,
+    layout,
+    patches,
+    side_threads,
+    state,
+    torch_device,
+    torch_hooks,
+    vitals,
+)
 from wedgewatch.recorder.patches import Function
 from wedgewatch.recorder.probes import core_dumps, snapshots, stable
 from wedgewatch.recorder.ring import Ring
@@ -45,6 +54,7 @@ def start(settings: Settings, chosen: bool) -> None:
     if first:
         state.on_open += [_arrange_exit_mark, _mark_descendants, core_dumps.publish]
         patches.when_imported("multiprocessing.spawn", _hook_spawn)
+        patches.wrap(threading, "excepthook", side_threads.noting_deaths)
         torch_hooks.hook_when_imported()
     if chosen or identity.from_launcher():
         state.open_tables()

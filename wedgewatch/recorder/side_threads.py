@@ -1,17 +1,26 @@
-"""Lists the threads beside the main one. One that has never stamped may yet end a peer's wait."""
+"""Lists the threads beside the main one, and those that have died.
+
+One that has never stamped may yet end a peer's wait, and one that has died may be why nothing ends it.
+"""
 
 import dis
 import threading
+import time
 from itertools import islice
+from pathlib import PosixPath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from wedgewatch.recorder import names, state
+from wedgewatch.recorder.patches import Function
+
 MOST_THREADS = 16
+MOST_DEATHS = 3
 LONGEST_NAME = 100  # characters
-# All that a thread needs which only ends its process after a time, or with its parent.
+# All that a thread needs which only keeps a heartbeat file, or ends its process when that is due.
 _INERT_MODULES = {"faulthandler", "os", "posix", "signal", "sys", "time"}
-_INERT_BUILTINS = {"print", "range", "int", "float", "OSError"}
-_INERT_TYPES = {bool, bytes, float, int, str, threading.Event}
+_INERT_BUILTINS = {"print", "open", "range", "len", "round", "int", "float", "str", "Exception", "OSError"}
+_INERT_TYPES = {bool, bytes, float, int, str, PosixPath, threading.Event}
 
 
 class SideThreads:
@@ -32,12 +41,28 @@ class SideThreads:
         return list(filter(None, self._known.values()))
 
 
+def noting_deaths(excepthook: Function) -> Function:
+    """Wraps `threading.excepthook`, which Python calls on a thread that ends in an exception."""
+
+    def noting(failure: threading.ExceptHookArgs) -> Any:
+        part, error = "noting dead threads", failure.exc_value
+        if state.tables and part not in state.off and isinstance(error, Exception) and failure.thread:
+            with state.guarded(part):
+                ring, name = state.tables.ring, failure.thread.name[:LONGEST_NAME]
+                kind, site = type(error).__name__[:LONGEST_NAME], names.site_of_error(error)
+                death = {"name": name, "error": kind, "site": site, "at": time.monotonic()}
+                ring.publish(dead_threads=[*ring.status.get("dead_threads", ()), death][-MOST_DEATHS:])
+        return excepthook(failure)
+
+    return noting
+
+
 def _describe(thread: threading.Thread, now: float) -> dict[str, Any] | None:
     """None for a thread that has no way to reach torch."""
     fields = vars(thread)
     is_timer = type(thread) is threading.Timer
-    names = ("function", "args", "kwargs") if is_timer else ("_target", "_args", "_kwargs")
-    target, args, kwargs = map(fields.get, names)
+    keys = ("function", "args", "kwargs") if is_timer else ("_target", "_args", "_kwargs")
+    target, args, kwargs = map(fields.get, keys)
     is_plain = (is_timer or type(thread) is threading.Thread) and type(args) in (list, tuple)
     if is_plain and kwargs == {} and _is_inert((target, *args), depth=3):  # type: ignore[misc]
         return None
@@ -80,6 +105,6 @@ def _used_by(function: FunctionType) -> list[Any] | None:
         outer = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:  # one has no value yet
         return None
-    names = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-    named = (scope.get(name) for name in names if name in scope or name not in _INERT_BUILTINS)
+    loaded = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    named = (scope.get(name) for name in loaded if name in scope or name not in _INERT_BUILTINS)
     return [*named, *outer, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]

@@ -74,6 +74,10 @@ def _wedge_lines(waits: Waits, clocks: list[Clock], finding: Finding) -> list[st
         for raised in process.recording.raised:
             if raised.text not in finding.summary and not process.failure:
                 lines.append(sentence(f"{who([process])} is handling {raised.text}, raised{at(raised.site)}"))
+        for dead in process.recording.dead_threads:
+            if f'"{dead.name}"' not in finding.summary:
+                fate = f"died of {dead.error}{at(dead.site)}, {duration(process.age(dead.at))} ago"
+                lines.append(f'The thread "{dead.name}" of {who([process])} {fate}.')
     boundary = channels.first_boundary(waits.streams, waiting)
     # Behind a straggler the counts part at innocent stages too.
     if boundary and (finding.cause.kind != "straggler" or boundary.stage in finding.culprits):

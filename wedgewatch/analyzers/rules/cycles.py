@@ -1,18 +1,21 @@
 """Deadlocks in which waits form a cycle."""
 
+from collections.abc import Sequence
 from itertools import chain
 
 from wedgewatch.analyzers.compare.alignment import odd_ones_out
 from wedgewatch.analyzers.grouping import grouped
+from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.history import signature
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Actor, Basis
 from wedgewatch.analyzers.report import training_advice
 from wedgewatch.analyzers.report.confidence import ENOUGH_LOOKS
 from wedgewatch.analyzers.report.phrases import fold_waits, how_long, sentence, verb, who
-from wedgewatch.analyzers.rules import devices
+from wedgewatch.analyzers.rules import devices, severity, work
 from wedgewatch.analyzers.rules.finding import Finding, weakest
 from wedgewatch.analyzers.rules.suspicion import NO_FEED
+from wedgewatch.analyzers.stacks.own_line import site_of
 from wedgewatch.analyzers.waits.blocked import Blocked, Certainty
 from wedgewatch.analyzers.waits.graph import WaitGraph
 from wedgewatch.analyzers.waits.waits import Waits
@@ -24,14 +27,16 @@ _SEE_IF_IT_LASTS = "If the job still makes no progress, restart it."
 _WHO_FINISHED = "the flight recorder's dumps, which show how far each rank had got in every group"
 
 
-def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
+def find(waits: Waits, stalled: bool, clocks: Sequence[Clock] = ()) -> Finding | None:
     proven = _cycles(waits.graph(Certainty.SURE))
     if stalled:
         cores = _cycles(waits.graph(Certainty.LIKELY)) or _leading_nowhere(waits)
     else:
         has_lasting_sync = any(blocked.certainty == Certainty.LASTING for blocked in waits.blocked.values())
         may_last = has_lasting_sync or any(process.side_threads for process in waits.job.processes)
-        cores = _cycles(waits.graph(Certainty.LASTING)) if may_last and not in_grace else []
+        # A clock that is about to run out will say more than the length of the waits does.
+        too_soon = any(clock.grace or (clock.stalled_for or 0.0) >= clock.stall_after / 2 for clock in clocks)
+        cores = _cycles(waits.graph(Certainty.LASTING)) if may_last and not too_soon else []
     on_core = set(chain(*proven, *cores))
     if not on_core:
         return None
@@ -51,6 +56,9 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
         blocked.op.kind in OPPOSITE and blocked.op.group in waits.job.lineup.unaligned for blocked in on_cycle
     ):
         return _cycle_or_failed_gpu(waits, on_cycle, _WHICH_SEND)
+    standby = [] if proven else waits.on_standby(on_cycle)
+    if severity.work_counts(clocks) and (at_work := _behind_a_side_thread(waits, standby, on_cycle)):
+        return at_work
     culprits = list(dict.fromkeys(chain(*map(_culprits, cycles))))
     assumed = not proven and any(_absence_is_assumed(waits, blocked) for blocked in on_cycle)
     if not proven and len(culprits) == len(processes) and _is_one_reading_of_many(on_cycle, assumed):
@@ -78,7 +86,8 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
     )
     if not (proven or stalled):
         _add_doubts_of_length(finding)
-    finding.advice = (_SEE_IF_IT_LASTS, *causes.CYCLE.advice[1:]) if finding.may_pass else causes.CYCLE.advice
+    restart = _SEE_IF_IT_LASTS if finding.may_pass or standby else causes.CYCLE.advice[0]
+    finding.advice = (restart, *causes.CYCLE.advice[1:])
     if waits.job.trains and len(culprits) < len(processes):
         odd = next(blocked for blocked in on_cycle if blocked.process in culprits)
         finding.advice = (*training_advice.on_cycle(odd.op, culprits), *finding.advice)
@@ -90,8 +99,27 @@ def find(waits: Waits, stalled: bool, in_grace: bool = False) -> Finding | None:
     if finding.conclusive:
         finding.evidence.append("No op that a peer has posted or finished matches these waits.")
     else:
-        finding.evidence.append(f"The cycle is not proven: {_doubt(on_cycle, bool(proven))}.")
+        finding.evidence.append(f"The cycle is not proven: {_doubt(on_cycle, bool(proven), standby)}.")
     return finding
+
+
+def _behind_a_side_thread(waits: Waits, standby: list[Actor], on_cycle: list[Blocked]) -> Finding | None:
+    """Names a thread that works, such as on a checkpoint, and may make an awaited call afterwards."""
+    for actor in standby:
+        if doing := work.of_side_thread(waits, actor):
+            process = actor.process
+            lead = f"{_name_thread(actor)} is at work ({doing}), and may yet end these waits"
+            summary = sentence(f"{lead}: {fold_waits(waits.job, on_cycle)}")
+            stack = next((each for each in process.own_stacks if each.tid == process.tid(actor.thread)), None)
+            sites = {process: site_of(stack)} if stack else {}
+            return Finding(causes.WORKING, summary, [process], "progress_clock", sites=sites)
+    return None
+
+
+def _name_thread(actor: Actor) -> str:
+    tid = actor.process.tid(actor.thread)
+    name = next(thread.name for thread in actor.process.recording.side_threads if thread.tid == tid)
+    return f'the thread "{name}" of {who([actor.process])}'
 
 
 def _add_doubts_of_length(finding: Finding) -> None:
@@ -185,7 +213,7 @@ def _place(blocked: Blocked) -> object:
     return view, seq, signature(view.ops(blocked.process).get(seq, op))
 
 
-def _doubt(on_cycle: list[Blocked], but_for_gpus: bool) -> str:
+def _doubt(on_cycle: list[Blocked], but_for_gpus: bool, standby: list[Actor]) -> str:
     if but_for_gpus:
         return "without GPU samples, long kernels ahead of these ops look the same"
     if any(blocked.seen.may_end_unmet for blocked in on_cycle):
@@ -194,4 +222,5 @@ def _doubt(on_cycle: list[Blocked], but_for_gpus: bool) -> str:
         return "a sync on it doesn't say which of its GPU's work it waits for"
     if any(blocked.certainty < Certainty.SURE for blocked in on_cycle):
         return "a wait on it is known only from stacks, logs or torch's own counts"
-    return "another live thread could use one of its channels"
+    such_as = f", such as {_name_thread(standby[0])}," if standby else ""
+    return f"another live thread{such_as} could use one of its channels"

@@ -10,6 +10,7 @@ Any work turns critical after `max_busy`. `stop` and `check` follow the severity
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from wedgewatch.analyzers.job.clock import Clock
@@ -45,6 +46,14 @@ def activity(waits: Waits, clock: Clock) -> Activity:
     spans = (each.until - each.since for process in free or everyone if (each := process.info.work))
     unsampled = [process for process in free if process.info.work is None and not process.stopped]
     return Activity(free, min(quiet, default=math.inf), min(spans, default=math.inf), unsampled)
+
+
+def work_counts(clocks: Iterable[Clock]) -> bool:
+    """Whether a clock has run out, and any sign of work would excuse that."""
+    expired = [clock for clock in clocks if clock.expired]
+    return bool(expired) and not any(
+        clock.requests or (clock.stalled_for or 0.0) >= (clock.max_busy or 0.0) for clock in expired
+    )
 
 
 def of_stall(waits: Waits, clock: Clock) -> Finding | None:

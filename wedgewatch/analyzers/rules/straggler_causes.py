@@ -67,6 +67,8 @@ def why_late(waits: Waits, actor: Actor, work_counts: bool = False) -> Reason:
         _note_missed_meeting(waits, process, reason)
     if reason.cause in (*_WORK_EXPLAINS, causes.WORKING, causes.NEVER_ARRIVED):
         _follow_into_children(actor, reason)
+    if reason.cause in (causes.STUCK, causes.LOCK, causes.QUEUE) and not reason.children:
+        _note_dead_thread(process, reason)
     reason.site = reason.site or where(actor)
     if waits.job.trains and reason.cause in (causes.STUCK, causes.LOCK) and not reason.advice:
         reason.advice = (*training_advice.on_library_wait(reason.site), *reason.cause.advice)
@@ -92,6 +94,23 @@ def _note_missed_meeting(waits: Waits, process: ProcessView, reason: Reason) -> 
         call = "init_process_group" if view.is_world else "new_group"
         reason.cause, reason.doing = causes.NEVER_ARRIVED, f"yet to reach {call}, and is {reason.doing}"
         reason.advice = (f"Find what holds {{who}} up at that line: every rank must call {call}.",)
+
+
+def _note_dead_thread(process: ProcessView, reason: Reason) -> None:
+    """Names a thread that has died since its last op. That is the cause if the op's thread is gone."""
+    recording = process.recording
+    dead = next(
+        (each for each in recording.dead_threads if each.at >= process.quiet_since - FROZEN_AFTER), None
+    )
+    if dead is None:
+        return
+    reason.advice = ("Read that thread's traceback in the log of {who}.", *reason.cause.advice)
+    live = {thread.id for thread in recording.threads}
+    if any(op.thread not in live for op in recording.ops[-1:]):
+        reason.cause, reason.site, reason.advice = causes.EXCEPTION, dead.site, reason.advice[:1]
+        reason.doing = f'without its thread "{dead.name}", which died of {dead.error}'
+    else:
+        reason.then = f', after its thread "{dead.name}" died of {dead.error}{at(dead.site)}'
 
 
 def _follow_into_children(actor: Actor, reason: Reason) -> None:

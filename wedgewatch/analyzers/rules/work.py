@@ -48,6 +48,17 @@ def works(waits: Waits, process: ProcessView) -> bool:
     return since_work(waits, process) < process.thresholds.stall_after / 2
 
 
+def of_side_thread(waits: Waits, actor: Actor) -> str:
+    """What a thread has lately been seen to do while the working one waits. Empty if nothing."""
+    process, work = actor.process, actor.process.info.work
+    for sign in signs_of(process, waits.host(process), waits.gpu(process)):
+        # Nothing says which thread has used a file or a connection, or has started a child.
+        may_be_its = sign.tid in (process.tid(actor.thread), None) and sign.kind != "gpu"
+        if work and may_be_its and work.until - sign.at < process.thresholds.stall_after:
+            return _phrase(sign, "it" if sign.pid is None else "a child")
+    return ""
+
+
 def runs_compiler(waits: Waits, process: ProcessView) -> bool:
     """Whether one of its children is a compiler that has worked in the last seconds."""
     if (work := process.info.work) is None:

@@ -57,9 +57,13 @@ def on_standby(waiter: ProcessView, op: Op, view: GroupView | None, peer: Proces
     has_ended = latest is not None and latest.thread not in callers and not view.native
     is_new = latest is not None and any(peer.side_threads[thread] > latest.posted for thread in others)
     expected = has_ended or is_new or op.seq <= _WARM_UP
-    # A training loop is never idle, and makes its own collectives.
-    if peer.training_thread and not (expected and op.kind in OPPOSITE):
-        return Standby(set())
+    if trainer := peer.training_thread:
+        # A training loop keeps its own groups to itself. Another group may be a checkpoint's.
+        if op.kind == "collective" and (view.is_world or trainer.id in callers):
+            return Standby(set())
+        # It is never idle, so a long wait for a first collective is worth a warning.
+        expected = expected and (op.kind in OPPOSITE or has_ended)
+        others -= {trainer.id}
     return Standby(others, expected)
 
 

@@ -222,6 +222,17 @@ class Waits:
         graph.add(node, actors, any_one=True)
         return node
 
+    def on_standby(self, waiting: Iterable[Blocked]) -> list[Actor]:
+        """The side threads that have yet to make a call that these wait for, and may."""
+        one_of_each = {blocked.peers: blocked for blocked in waiting}.values()
+        found = (
+            Actor(peer, thread)
+            for blocked in one_of_each
+            for peer in blocked.peers.absent
+            for thread in sorted(on_standby(blocked.process, blocked.op, blocked.peers.view, peer).threads)
+        )
+        return list(dict.fromkeys(found))
+
     def _holds_next_op(self, thread: Actor) -> Actor | None:
         """For a blocked thread that uses one CUDA stream: the op behind which its next must stand."""
         blocked, process = self.blocked.get(thread), thread.process

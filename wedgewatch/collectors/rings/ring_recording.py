@@ -64,6 +64,7 @@ def as_recording(tables: Tables, now: float, whole: bool) -> Recording:
         graces=status.graces,
         notes=status.notes,
         raised=status.raised or vitals.raised,
+        dead_threads=status.dead_threads,
         waits=decode.waits(words, names, group_names, now),
         agreements=decode.agreements(agreed, names),
         ops=ops,

@@ -3,7 +3,7 @@
 import msgspec
 
 from wedgewatch.collectors.rings.ring_records import Runs
-from wedgewatch.evidence.history import Grace, Note, Op, Raised, SideThread, Thresholds
+from wedgewatch.evidence.history import DeadThread, Grace, Note, Op, Raised, SideThread, Thresholds
 from wedgewatch.evidence.probes import StableCount
 from wedgewatch.evidence.serving import Holdup, Queue
 from wedgewatch.evidence.stacks import Stack
@@ -78,6 +78,7 @@ class RingStatus(msgspec.Struct):
     graces: list[Grace] = []
     notes: list[Note] = []
     raised: list[Raised] = []
+    dead_threads: list[DeadThread] = []
     loop_watched: bool = False
     holdup: Holdup | None = None
     queues: dict[str, Queue] = {}  # by replica

@@ -1,0 +1,87 @@
+"""Threads that save or load beside a training loop, and threads that die, on real ranks."""
+
+import pytest
+from harness import mentions, process
+
+# Rank 0 trains on, while rank 1 waits for a call that rank 0 leaves to a thread.
+TRAINING = """
+    with ww.grace("imports"):
+        group = dist.new_group()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model(torch.ones(1)).backward()
+    def write():
+        with open(os.devnull, "wb") as file:
+            while True:
+                file.write(bytes(1 << 20)); time.sleep(0.05)  # writes
+    def train(background, awaited):
+        for step in range(5):
+            model(torch.ones(1)).backward()
+            if step == 2:
+                flag(rank)
+                awaited() if rank else threading.Thread(target=background, name="saver", daemon=True).start()
+    """
+AWAITED = {"barrier": "lambda: dist.barrier(group)", "recv": "lambda: dist.recv(t, 0, group)"}
+
+
+@pytest.mark.parametrize("awaited", AWAITED)
+def test_a_thread_that_works_may_yet_make_the_awaited_call(launch, awaited):
+    job = launch(TRAINING + f"train(lambda: write() or t, {AWAITED[awaited]})", always_busy=1)
+    verdict = job.alarm()
+    assert (verdict.cause, verdict.severity, verdict.culprits) == ("working", "warning", [0])
+    assert 'thread "saver"' in verdict.summary and process(verdict, 0).site == job.site("writes")
+
+
+@pytest.mark.parametrize("awaited", AWAITED)
+def test_a_thread_that_is_parked_excuses_no_cycle(launch, awaited):
+    verdict = launch(TRAINING + f"train(lambda: forever() or t, {AWAITED[awaited]})", always_busy=1).alarm()
+    assert (verdict.cause, verdict.severity, verdict.confidence) == ("cycle", "critical", "likely")
+    assert mentions(verdict.evidence, 'thread "saver" of rank 0')
+
+
+def test_its_work_excuses_a_cycle_only_until_max_busy(launch):
+    job = launch(TRAINING + f"train(lambda: write() or t, {AWAITED['barrier']})", always_busy=1, max_busy=2)
+    verdict = job.alarm()
+    assert (verdict.cause, verdict.severity) == ("cycle", "critical")
+
+
+def test_without_a_clock_such_a_cycle_is_a_warning(launch):
+    verdict = launch(TRAINING + f"train(lambda: forever() or t, {AWAITED['barrier']})").alarm()
+    assert (verdict.cause, verdict.severity) == ("cycle", "warning")
+
+
+DYING = """
+    def work(ops):
+        for _ in range(ops):
+            dist.all_reduce(t)
+        raise LookupError("a prompt")  # raises
+    def run(ops):
+        thread = threading.Thread(target=work, args=(ops,), name="engine")
+        thread.start(); thread.join()
+    ww.set_pending(1)
+    while rank:
+        dist.all_reduce(t)
+    """
+
+
+def test_the_death_of_the_thread_that_made_the_ops_is_the_cause(launch):
+    job = launch(DYING + "run(3); forever()")
+    verdict = job.alarm()
+    assert (verdict.cause, verdict.culprits) == ("exception", [0])
+    assert 'thread "engine", which died of LookupError' in verdict.summary and "prompt" not in verdict.summary
+    assert process(verdict, 0).site == job.site("raises")
+    assert "LookupError: a prompt" in job.log  # Python has still printed it
+
+
+def test_a_thread_that_died_since_the_last_op_is_in_the_summary(launch):
+    job = launch(DYING + "dist.all_reduce(t); run(0); time.sleep(999)  # sleeps")
+    verdict = job.alarm()
+    assert 'after its thread "engine" died of LookupError' in verdict.summary
+    assert process(verdict, 0).site == job.site("sleeps")
+
+
+def test_a_thread_that_died_well_before_the_last_op_is_only_evidence(launch):
+    program = (
+        DYING + "run(0); [(dist.all_reduce(t), ww.progress(), time.sleep(0.1)) for _ in range(30)]; forever()"
+    )
+    verdict = launch(program).alarm()
+    assert "engine" not in verdict.summary and mentions(verdict.evidence, 'thread "engine" of rank 0 died')
