@@ -1,7 +1,11 @@
 """Threads that save or load beside a training loop, and threads that die, on real ranks."""
 
 import pytest
+from constructed import Builder
 from harness import mentions, process
+
+from wedgewatch.analyzers.analyze import analyze
+from wedgewatch.evidence.history import Op
 
 # Rank 0 trains on, while rank 1 waits for a call that rank 0 leaves to a thread.
 TRAINING = """
@@ -85,3 +89,13 @@ def test_a_thread_that_died_well_before_the_last_op_is_only_evidence(launch):
     )
     verdict = launch(program).alarm()
     assert "engine" not in verdict.summary and mentions(verdict.evidence, 'thread "engine" of rank 0 died')
+
+
+def test_a_rank_without_a_stack_is_not_placed_at_another_threads_line():
+    job = Builder(2)
+    job.collective(site="train.py:9")
+    job.collective([0], blocks=True)
+    job.stamp(1, Op("heartbeat", "waiting", site="beat.py:3", thread=1), False)
+    evidence = job.finish()
+    evidence.known_stalled = True
+    assert process(analyze(evidence), 1).site == "train.py:9"

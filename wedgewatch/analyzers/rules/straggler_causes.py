@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.job.process import RECENT_OPS, ProcessView
 from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.analyzers.observe.observation import Actor
 from wedgewatch.analyzers.observe.work import awaited_lock
@@ -281,12 +281,15 @@ def is_computing(waits: Waits, process: ProcessView) -> bool:
 def where(actor: Actor) -> str:
     """The program's own line: of its open wait, else of its stack, else of its last stamp."""
     process = actor.process
-    stamp = process.stamped_waits.get(process.working_thread if actor.thread is None else actor.thread)
+    thread = process.working_thread if actor.thread is None else actor.thread
+    stamp = process.stamped_waits.get(thread)
     if stamp and stamp.op.kind != "span" and stamp.site:
         return stamp.site
     if site := site_of(process.stack(actor.thread) or process.series.stack):
         return site
-    return next(filter(None, reversed(column(process.recording.ops, "site"))), "")
+    ops = process.recording.ops
+    own = (op.site for op in reversed(ops[-RECENT_OPS:]) if op.thread == thread and op.site)
+    return next(own, "") or next(filter(None, reversed(column(ops, "site"))), "")
 
 
 def _gil_holder_site(process: ProcessView) -> str:
