@@ -13,6 +13,7 @@ TRAINING = """
         group = dist.new_group()
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model(torch.ones(1)).backward()
+        dist.barrier(group)
     def write():
         with open(os.devnull, "wb") as file:
             while True:
@@ -40,6 +41,24 @@ def test_a_thread_that_is_parked_excuses_no_cycle(launch, awaited):
     verdict = launch(TRAINING + f"train(lambda: forever() or t, {AWAITED[awaited]})", always_busy=1).alarm()
     assert (verdict.cause, verdict.severity, verdict.confidence) == ("cycle", "critical", "likely")
     assert mentions(verdict.evidence, 'thread "saver" of rank 0')
+
+
+@pytest.mark.parametrize(("doing", "severity"), [("write()", "warning"), ("time.sleep(999)", "critical")])
+def test_an_awaited_thread_is_judged_by_its_own_work_while_the_main_one_waits(launch, doing, severity):
+    program = f"train(lambda: (dist.barrier(group), {doing}), lambda: [dist.barrier(group) for _ in 'ab'])"
+    verdict = launch(TRAINING + program, always_busy=1).alarm()
+    assert (verdict.verdict, verdict.severity, verdict.culprits) == ("straggler", severity, [0])
+
+
+def test_a_pools_idle_worker_is_not_stuck(launch):
+    verdict = launch("""
+        from concurrent.futures import ThreadPoolExecutor
+        group, pool = dist.new_group(), ThreadPoolExecutor(1)
+        pool.submit(dist.barrier, group).result()
+        ww.set_pending(1)
+        dist.barrier(group) if rank else dist.all_reduce(t)
+    """).alarm()
+    assert (verdict.cause, verdict.culprits) == ("cycle", [0, 1])
 
 
 def test_its_work_excuses_a_cycle_only_until_max_busy(launch):
@@ -76,18 +95,16 @@ def test_the_death_of_the_thread_that_made_the_ops_is_the_cause(launch):
     assert "LookupError: a prompt" in job.log  # Python has still printed it
 
 
-def test_a_thread_that_died_since_the_last_op_is_in_the_summary(launch):
-    job = launch(DYING + "dist.all_reduce(t); run(0); time.sleep(999)  # sleeps")
+def test_a_thread_that_has_died_is_in_the_summary_of_a_rank_that_waits_for_a_thread(launch):
+    own_hook = "threading.excepthook = print; "
+    job = launch(DYING + own_hook + "import queue; dist.all_reduce(t); run(0); queue.Queue().get()  # waits")
     verdict = job.alarm()
     assert 'after its thread "engine" died of LookupError' in verdict.summary
-    assert process(verdict, 0).site == job.site("sleeps")
+    assert process(verdict, 0).site == job.site("waits")
 
 
-def test_a_thread_that_died_well_before_the_last_op_is_only_evidence(launch):
-    program = (
-        DYING + "run(0); [(dist.all_reduce(t), ww.progress(), time.sleep(0.1)) for _ in range(30)]; forever()"
-    )
-    verdict = launch(program).alarm()
+def test_otherwise_it_is_only_evidence(launch):
+    verdict = launch(DYING + "dist.all_reduce(t); run(0); time.sleep(999)").alarm()
     assert "engine" not in verdict.summary and mentions(verdict.evidence, 'thread "engine" of rank 0 died')
 
 

@@ -108,9 +108,12 @@ def test_a_side_thread_leaves_the_proof_standing_in_a_training_job(prove):
                 forever()
         threading.Thread(target=report, daemon=True).start()
         groups = [dist.new_group(), dist.new_group()]
-        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))(torch.ones(1)).backward()
-        for group in (*groups, groups[rank]):
-            dist.all_reduce(t, group=group)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        for _ in range(20):
+            model(torch.ones(1)).backward(); time.sleep(0.1)
+            for group in groups:
+                dist.all_reduce(t, group=group)
+        dist.all_reduce(t, group=groups[rank])
     """)
     assert verdict.culprits == [0, 1]
 

@@ -78,3 +78,13 @@ def test_a_rank_that_another_replicas_mismatch_aborts_is_not_blamed(had_begun_to
         job.recording(0).waits.clear()
         job.recording(1).waits.clear()
     assert replicas(job, "abc") == {"": None, "a": None, "b": None, "c": ("deadlock", [4])}
+
+
+def test_a_mismatch_is_found_in_the_moment_at_which_it_aborts_a_rank_that_has_yet_to_wait():
+    job = Builder(3)
+    job.collective([0, 2], blocks=True)
+    job.collective([1], nbytes=8, blocks=True)
+    job.recording(1).waits.clear()
+    job.evidence.processes[1].status = Status("gone", exit_signal="SIGABRT")
+    verdict = Look(job.finish(after=0.1)).verdict
+    assert (verdict.cause, verdict.confidence, verdict.culprits) == ("mismatch", "proven", [1])

@@ -217,6 +217,7 @@ class DeadThread(Data):
     error: str  # the type alone, since a message can quote a prompt
     site: str = ""
     at: float = 0.0
+    had_stamped: bool = False
 
 
 class Thresholds(Data):

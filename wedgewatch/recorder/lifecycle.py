@@ -54,7 +54,7 @@ def start(settings: Settings, chosen: bool) -> None:
     if first:
         state.on_open += [_arrange_exit_mark, _mark_descendants, core_dumps.publish]
         patches.when_imported("multiprocessing.spawn", _hook_spawn)
-        patches.wrap(threading, "excepthook", side_threads.noting_deaths)
+        patches.wrap(threading, "_make_invoke_excepthook", side_threads.noting_deaths)
         torch_hooks.hook_when_imported()
     if chosen or identity.from_launcher():
         state.open_tables()

@@ -72,6 +72,12 @@ class Ring:
         self.bytes[start : start + len(data)] = data
         self.words[layout.NAMES_USED] = offset + len(data)
 
+    @property
+    def stamping_tids(self) -> set[int]:
+        """The kernel's ids of the threads that have a lane."""
+        words = self.words
+        return {words[layout.LANES_AT + n * layout.LANE_WORDS] for n in range(words[layout.LANES_USED])}
+
     def publish(self, **changes: Any) -> None:
         """Writes the status: identity, thresholds, groups, graces and notes."""
         with self.lock:

@@ -4,8 +4,10 @@ One that has never stamped may yet end a peer's wait, and one that has died may 
 """
 
 import dis
+import sys
 import threading
 import time
+from functools import partial
 from itertools import islice
 from pathlib import PosixPath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -13,6 +15,8 @@ from typing import Any
 
 from wedgewatch.recorder import names, state
 from wedgewatch.recorder.patches import Function
+from wedgewatch.recorder.ring import Ring
+from wedgewatch.recorder.threads import id_of
 
 MOST_THREADS = 16
 MOST_DEATHS = 3
@@ -41,20 +45,27 @@ class SideThreads:
         return list(filter(None, self._known.values()))
 
 
-def noting_deaths(excepthook: Function) -> Function:
-    """Wraps `threading.excepthook`, which Python calls on a thread that ends in an exception."""
+def noting_deaths(make_invoker: Function) -> Function:
+    """Wraps what gives each new thread its caller of `threading.excepthook`, which programs replace."""
 
-    def noting(failure: threading.ExceptHookArgs) -> Any:
-        part, error = "noting dead threads", failure.exc_value
-        if state.tables and part not in state.off and isinstance(error, Exception) and failure.thread:
-            with state.guarded(part):
-                ring, name = state.tables.ring, failure.thread.name[:LONGEST_NAME]
-                kind, site = type(error).__name__[:LONGEST_NAME], names.site_of_error(error)
-                death = {"name": name, "error": kind, "site": site, "at": time.monotonic()}
-                ring.publish(dead_threads=[*ring.status.get("dead_threads", ()), death][-MOST_DEATHS:])
-        return excepthook(failure)
+    def invoke(invoker: Function, thread: threading.Thread) -> None:
+        if state.tables and isinstance(error := sys.exc_info()[1], Exception):
+            with state.guarded("noting dead threads"):
+                _note_death(state.tables.ring, thread, error)
+        invoker(thread)
 
-    return noting
+    return lambda: partial(invoke, make_invoker())
+
+
+def _note_death(ring: Ring, thread: threading.Thread, error: Exception) -> None:
+    death = {
+        "name": thread.name[:LONGEST_NAME],
+        "error": type(error).__name__[:LONGEST_NAME],
+        "site": names.site_of_error(error),
+        "at": time.monotonic(),
+        "had_stamped": id_of(thread) in ring.stamping_tids,
+    }
+    ring.publish(dead_threads=[*ring.status.get("dead_threads", ()), death][-MOST_DEATHS:])
 
 
 def _describe(thread: threading.Thread, now: float) -> dict[str, Any] | None:

@@ -240,8 +240,7 @@ def _frames_and_exceptions() -> list[dict[int, Any]]:
 
 def _threads(tables: Tables) -> dict[str, Any]:
     """The main thread, those that have stamped or wait for a GPU, and those that run the user's code."""
-    words = tables.ring.words
-    lanes = {words[layout.LANES_AT + n * layout.LANE_WORDS]: n for n in range(words[layout.LANES_USED])}
+    lanes = tables.ring.stamping_tids
     frames, handling = _frames_and_exceptions()
     # `threading.enumerate` takes a lock that the served program takes too.
     threads = list(vars(threading)["_active"].values())

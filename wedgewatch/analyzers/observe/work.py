@@ -1,6 +1,6 @@
 """Observes whether a process works, and whose file lock it waits for, from the signs that were sampled."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from msgspec.structs import replace
 
@@ -50,14 +50,19 @@ def holder_in_job(job: Job, process: ProcessView, lock: FileLock) -> ProcessView
     )
 
 
-def signs_of(process: ProcessView, seen: Observation, gpu: Observation) -> list[Sign]:
-    """Its signs of work, the latest first, given what its working thread and its GPU are `seen` to do."""
+def signs_of(
+    process: ProcessView, seen: Observation, gpu: Observation, free: Container[int | None]
+) -> list[Sign]:
+    """Its signs of work, the latest first, given what its working thread and its GPU are `seen` to do.
+
+    `free` has the kernel's ids of other threads, which are seen in no wait.
+    """
     work = process.info.work
     if work is None:
         return []
     signs, tid = [], process.tid() or process.info.pid
     for sign in work.signs:
-        if sign.kind == "cpu" and sign.pid is None and sign.tid is not None:
+        if sign.kind == "cpu" and sign.pid is None and sign.tid is not None and sign.tid not in free:
             if gpu.state == "waiting":  # any of its threads may spin for a GPU that spins
                 continue
             if sign.tid == tid and seen.basis == Basis.STACK and seen.state in ("waiting", "idle"):

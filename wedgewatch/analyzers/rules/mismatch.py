@@ -21,7 +21,10 @@ MOST_IN_FLIGHT = 16  # ops of one group that are looked at before the one that a
 
 def find(waits: Waits, stalled: bool) -> Finding | None:
     """Names the ranks that differ in an op that has not finished. In one that has, that is only a warning."""
-    stuck = [b for b in waits.blocked.values() if b.peers.view and (b.frozen or b.failed or b.process.gone)]
+    # gloo can abort a rank before it has begun to wait, and before the others' waits are old.
+    fatal = {waits.job.view(process, op.group) for process in waits.job.processes for op in process.died_in}
+    in_groups = (blocked for blocked in waits.blocked.values() if blocked.peers.view)
+    stuck = [b for b in in_groups if b.frozen or b.failed or b.process.gone or b.peers.view in fatal]
     findings = [_in_plans(waits, stuck, stalled)]
     for in_op in grouped((blocked.peers, blocked) for blocked in stuck).values():
         if split := _split(waits, in_op[0]):

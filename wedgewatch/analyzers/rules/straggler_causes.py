@@ -68,7 +68,7 @@ def why_late(waits: Waits, actor: Actor, work_counts: bool = False) -> Reason:
     if reason.cause in (*_WORK_EXPLAINS, causes.WORKING, causes.NEVER_ARRIVED):
         _follow_into_children(actor, reason)
     if reason.cause in (causes.STUCK, causes.LOCK, causes.QUEUE) and not reason.children:
-        _note_dead_thread(process, reason)
+        _note_dead_thread(actor, reason)
     reason.site = reason.site or where(actor)
     if waits.job.trains and reason.cause in (causes.STUCK, causes.LOCK) and not reason.advice:
         reason.advice = (*training_advice.on_library_wait(reason.site), *reason.cause.advice)
@@ -96,21 +96,21 @@ def _note_missed_meeting(waits: Waits, process: ProcessView, reason: Reason) -> 
         reason.advice = (f"Find what holds {{who}} up at that line: every rank must call {call}.",)
 
 
-def _note_dead_thread(process: ProcessView, reason: Reason) -> None:
-    """Names a thread that has died since its last op. That is the cause if the op's thread is gone."""
-    recording = process.recording
-    dead = next(
-        (each for each in recording.dead_threads if each.at >= process.quiet_since - FROZEN_AFTER), None
-    )
-    if dead is None:
+def _note_dead_thread(actor: Actor, reason: Reason) -> None:
+    """Names a thread that has died since the last op, if it made that op, or this one waits for a thread."""
+    process, recording = actor.process, actor.process.recording
+    died = [each for each in recording.dead_threads if each.at >= process.quiet_since - FROZEN_AFTER]
+    if not died:
         return
-    reason.advice = ("Read that thread's traceback in the log of {who}.", *reason.cause.advice)
+    advice, stack = "Read that thread's traceback in the log of {who}.", process.stack(actor.thread)
     live = {thread.id for thread in recording.threads}
-    if any(op.thread not in live for op in recording.ops[-1:]):
-        reason.cause, reason.site, reason.advice = causes.EXCEPTION, dead.site, reason.advice[:1]
-        reason.doing = f'without its thread "{dead.name}", which died of {dead.error}'
-    else:
-        reason.then = f', after its thread "{dead.name}" died of {dead.error}{at(dead.site)}'
+    worker = next((each for each in died if each.had_stamped), None)
+    if worker and any(op.thread not in live for op in recording.ops[-1:]):
+        reason.cause, reason.site, reason.advice = causes.EXCEPTION, worker.site, (advice,)
+        reason.doing = f'without its thread "{worker.name}", which died of {worker.error}'
+    elif reason.cause is causes.QUEUE or (stack and frames.awaits_a_thread(stack, or_an_event=True)):
+        reason.then = f', after its thread "{died[-1].name}" died of {died[-1].error}{at(died[-1].site)}'
+        reason.advice = (advice, *reason.cause.advice)
 
 
 def _follow_into_children(actor: Actor, reason: Reason) -> None:

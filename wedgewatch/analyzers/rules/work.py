@@ -15,14 +15,19 @@ SAME_MOMENT = 3.0  # seconds, within which signs are reported together
 
 
 def is_held_up(waits: Waits, process: ProcessView) -> bool:
-    """Whether it has long waited for a peer or in a stamped call, so its CPU and children end no stall."""
+    """Whether it has long waited for a peer or in a stamped call, so its CPU and children end no stall.
+
+    They may if it is another of its threads that the peers wait for, such as one that writes a checkpoint.
+    """
     blocked = waits.blocked.get(Actor.host(process))
-    return bool(blocked and blocked.frozen and (blocked.peers.absent or blocked.seen.basis == Basis.STAMP))
+    is_waiting = blocked and blocked.frozen and (blocked.peers.absent or blocked.seen.basis == Basis.STAMP)
+    return bool(is_waiting) and process not in waits.awaited_threads
 
 
 def signs(waits: Waits, process: ProcessView) -> list[Sign]:
     """Its signs of work that could end a stall, the latest first."""
-    found = signs_of(process, waits.host(process), waits.gpu(process))
+    beside = set(waits.awaited_threads.get(process, ())) - {process.working_thread}
+    found = signs_of(process, waits.host(process), waits.gpu(process), set(map(process.tid, beside)))
     if is_held_up(waits, process):  # a large op may itself take long
         inside = not waits.blocked[Actor.host(process)].peers.absent
         return [sign for sign in found if inside and sign.pid is None and sign.kind in ("network", "gpu")]
@@ -50,10 +55,10 @@ def works(waits: Waits, process: ProcessView) -> bool:
 
 def of_side_thread(waits: Waits, actor: Actor) -> str:
     """What a thread has lately been seen to do while the working one waits. Empty if nothing."""
-    process, work = actor.process, actor.process.info.work
-    for sign in signs_of(process, waits.host(process), waits.gpu(process)):
+    process, work, tid = actor.process, actor.process.info.work, actor.process.tid(actor.thread)
+    for sign in signs_of(process, waits.host(process), waits.gpu(process), {tid}):
         # Nothing says which thread has used a file or a connection, or has started a child.
-        may_be_its = sign.tid in (process.tid(actor.thread), None) and sign.kind != "gpu"
+        may_be_its = sign.tid in (tid, None) and sign.kind != "gpu"
         if work and may_be_its and work.until - sign.at < process.thresholds.stall_after:
             return _phrase(sign, "it" if sign.pid is None else "a child")
     return ""

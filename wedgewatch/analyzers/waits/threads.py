@@ -58,8 +58,8 @@ def on_standby(waiter: ProcessView, op: Op, view: GroupView | None, peer: Proces
     is_new = latest is not None and any(peer.side_threads[thread] > latest.posted for thread in others)
     expected = has_ended or is_new or op.seq <= _WARM_UP
     if trainer := peer.training_thread:
-        # A training loop keeps its own groups to itself. Another group may be a checkpoint's.
-        if op.kind == "collective" and (view.is_world or trainer.id in callers):
+        # A training loop keeps to itself what it has long used. Another group may be a checkpoint's.
+        if trainer.id in callers and not expected:
             return Standby(set())
         # It is never idle, so a long wait for a first collective is worth a warning.
         expected = expected and (op.kind in OPPOSITE or has_ended)

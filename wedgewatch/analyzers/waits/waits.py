@@ -250,6 +250,16 @@ class Waits:
         return grouped((a.process, a.thread) for a in actors if a.queue is None and a.thread is not None)
 
     @cached_property
+    def awaited_threads(self) -> dict[ProcessView, list[int]]:
+        """The threads at which waits end. They need not be the working ones of their processes."""
+        ends = (end for end in self.graph(Certainty.POSSIBLE).ends() if isinstance(end, Actor))
+        free = (end for end in ends if end.queue is None and end not in self.blocked)
+        # An engine's threads each keep to their job.
+        return grouped(
+            (a.process, a.thread) for a in free if a.thread is not None and not a.process.info.role
+        )
+
+    @cached_property
     def _reports_no_work(self) -> bool:
         counts = {feed.pending for process in self.job.processes for feed in process.recording.feeds}
         return counts - {None} == {0}
