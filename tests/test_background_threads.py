@@ -46,8 +46,10 @@ def test_a_thread_that_is_parked_excuses_no_cycle(launch, awaited):
 @pytest.mark.parametrize(("doing", "severity"), [("write()", "warning"), ("time.sleep(999)", "critical")])
 def test_an_awaited_thread_is_judged_by_its_own_work_while_the_main_one_waits(launch, doing, severity):
     program = f"train(lambda: (dist.barrier(group), {doing}), lambda: [dist.barrier(group) for _ in 'ab'])"
-    verdict = launch(TRAINING + program, always_busy=1).alarm()
+    job = launch(TRAINING + program + "  # sleeps", always_busy=1)
+    verdict = job.alarm()
     assert (verdict.verdict, verdict.severity, verdict.culprits) == ("straggler", severity, [0])
+    assert process(verdict, 0).site == job.site("writes" if severity == "warning" else "sleeps")
 
 
 def test_a_pools_idle_worker_is_not_stuck(launch):

@@ -96,9 +96,12 @@ def as_work(waits: Waits, clock: Clock, finding: Finding) -> Finding:
     is_straggler = finding.cause.kind == "straggler" and finding.cause is not causes.DEVICE
     if clock.requests or not (is_straggler and finding.states):
         return finding
-    return stragglers.describe(
-        waits, list(map(Actor.host, finding.culprits)), finding.alarm, work_counts=True
-    )
+
+    def awaited(process: ProcessView) -> Actor:
+        host, others = Actor.host(process), waits.awaited_threads.get(process)
+        return Actor(process, others[0]) if others and host in waits.blocked else host
+
+    return stragglers.describe(waits, list(map(awaited, finding.culprits)), finding.alarm, work_counts=True)
 
 
 def undecided(finding: Finding) -> Finding:
