@@ -193,8 +193,10 @@ def _hidden_by(unheard: Reports, clock: Clock) -> str:
         return "a host that can't be heard was in a phase known to be long"
     if unheard.front_end and not any(feed.front_end for feed in feeds):
         return "the front end is on a host that can't be heard"
-    if unheard.progress and min(map(_last_op_age, clock.processes), default=math.inf) < clock.stall_after:
-        return "ops still finish here, and progress is reported on a host that can't be heard"
+    # A host may have fallen silent before its first progress.
+    is_elsewhere = unheard.progress or clock.progress_age == math.inf
+    if is_elsewhere and min(map(_last_op_age, clock.processes), default=math.inf) < clock.stall_after:
+        return "ops still finish here, and progress may be reported on a host that can't be heard"
     return ""
 
 
