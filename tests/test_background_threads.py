@@ -63,6 +63,85 @@ def test_a_pools_idle_worker_is_not_stuck(launch):
     assert (verdict.cause, verdict.culprits) == ("cycle", [0, 1])
 
 
+def test_the_line_of_a_rank_whose_pool_gets_no_task_is_the_programs_own(launch):
+    job = launch("""
+        import asyncio
+        async def stage():
+            for _ in range(3):
+                await asyncio.to_thread(dist.recv, t, 0)
+            await asyncio.Event().wait()
+        rank and asyncio.run(stage())  # loop
+        ww.set_pending(1)
+        while True:
+            dist.send(t, 1)
+    """)
+    verdict = job.alarm()
+    assert (verdict.culprits, process(verdict, 1).site) == ([1], job.site("loop"))
+
+
+# Rank 1 hands a step to another thread, while rank 0 has a request pending.
+HANDING_OVER = """
+    import queue
+    from concurrent.futures import ThreadPoolExecutor
+    pool, requests, matrix = ThreadPoolExecutor(1), queue.Queue(), torch.ones(700, 700)
+    def compute():
+        while True: matrix @ matrix  # computes
+    def engine(last_step):
+        for _ in range(10):
+            dist.send(requests.get(), 0)
+        last_step()
+    def serve(last_step):
+        threading.Thread(target=engine, args=(last_step,), daemon=True).start()
+        while True:
+            dist.recv(t, 0); requests.put(t)
+    while rank == 0:
+        ww.set_pending(1); dist.send(t, 1); dist.recv(t, 1); ww.progress()
+    """
+HANDOVERS = {
+    "future": "dist.recv(t, 0); pool.submit(STEP).result()",
+    "polled future": "dist.recv(t, 0); future = pool.submit(STEP)\n    while not future.done(): time.sleep(0.05)",
+    "stamped wait": "dist.recv(t, 0)\n    with ww.waiting('step'): pool.submit(STEP).result()",
+    "engine thread": "serve(STEP)",
+}
+
+
+@pytest.mark.parametrize("handover", HANDOVERS)
+def test_a_long_step_on_another_thread_is_only_a_warning(launch, handover):
+    job = launch(HANDING_OVER + HANDOVERS[handover].replace("STEP", "compute"), stall_after=3)
+    verdict = job.alarm()
+    assert (verdict.severity, verdict.culprits) == ("warning", [1])
+    assert job.site("computes") in verdict.summary or verdict.cause == "throttled"
+    assert process(verdict, 1).waits_on == []
+
+
+def test_so_is_a_step_with_no_line_of_the_programs_own(launch):
+    model = "torch.nn.Sequential(*[torch.nn.Linear(700, 700).requires_grad_(False)] * 50_000)"
+    program = f"model = {model}; dist.recv(t, 0); pool.submit(model, matrix).result()"
+    verdict = launch(HANDING_OVER + program, stall_after=3).alarm()
+    assert (verdict.severity, verdict.culprits) == ("warning", [1])
+
+
+def test_so_is_a_compilation_on_another_thread(launch):
+    program = """
+    def unrolled(x):
+        for _ in range(10**6):
+            x = x + 1
+        return x
+    step = torch.compile(unrolled, backend="eager"); dist.recv(t, 0); pool.submit(step, t).result()
+    """
+    imports = "\n    import torch._dynamo; dist.barrier()"
+    verdict = launch(imports + HANDING_OVER + program, stall_after=3).alarm()
+    assert (verdict.cause, verdict.severity, verdict.culprits) == ("compiling", "warning", [1])
+
+
+@pytest.mark.parametrize("handover", HANDOVERS)
+def test_a_parked_step_on_another_thread_is_critical(launch, handover):
+    program = HANDOVERS[handover].replace("STEP", "lambda: time.sleep(999)")
+    verdict = launch(HANDING_OVER + program, stall_after=3).alarm()
+    assert (verdict.severity, verdict.culprits) == ("critical", [1])
+    assert ("waiting for another thread" in verdict.summary) == (handover == "future")
+
+
 def test_its_work_excuses_a_cycle_only_until_max_busy(launch):
     job = launch(TRAINING + f"train(lambda: write() or t, {AWAITED['barrier']})", always_busy=1, max_busy=2)
     verdict = job.alarm()
@@ -103,6 +182,23 @@ def test_a_thread_that_has_died_is_in_the_summary_of_a_rank_that_waits_for_a_thr
     verdict = job.alarm()
     assert 'after its thread "engine" died of LookupError' in verdict.summary
     assert process(verdict, 0).site == job.site("waits")
+
+
+@pytest.mark.parametrize(("ending", "culprits"), [("1 / 0", [1]), ("return", [0, 1])])
+def test_a_cycle_that_a_threads_death_has_closed_is_its_ranks_fault(launch, ending, culprits):
+    job = launch(f"""
+        def sender():
+            for _ in range(10):
+                dist.send(t, 0)
+            {ending}  # ends
+        rank and threading.Thread(target=sender).start()
+        ww.set_pending(1)
+        while True:
+            dist.recv(torch.zeros_like(t), 1 - rank)  # receives
+    """)
+    verdict = job.alarm()
+    assert (verdict.cause, verdict.culprits) == ("cycle", culprits)
+    assert process(verdict, 1).site == job.site("ends" if culprits == [1] else "receives")
 
 
 def test_otherwise_it_is_only_evidence(launch):

@@ -89,21 +89,23 @@ def test_a_host_that_sees_no_progress_of_ranks_elsewhere_keeps_its_clock_off():
     )
 
 
-def test_a_real_rank_that_gets_no_cpu_is_throttled(launch):
+@pytest.mark.parametrize(("step", "severity"), [("pass", "critical"), ("matrix @ matrix", "warning")])
+def test_a_real_rank_that_gets_no_cpu_is_throttled(launch, step, severity):
     job = launch(
-        """
+        f"""
+        matrix = torch.ones(300, 300)
         ww.set_pending(1); dist.barrier()
         rank == 0 and dist.barrier()
         core, child = min(os.sched_getaffinity(0)), os.fork()
-        os.sched_setaffinity(0, {core})  # after the fork, since some OpenMPs reset it in a child
+        os.sched_setaffinity(0, {{core}})  # after the fork, since some OpenMPs reset it in a child
         if child:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         while True:
-            pass
+            {step}
         """
     )
     verdict = job.alarm(complete=True)
-    assert (verdict.cause, verdict.culprits) == ("throttled", [1])
+    assert (verdict.cause, verdict.culprits, verdict.severity) == ("throttled", [1], severity)
 
 
 def pipeline_in_the_launchers_hands(first, second):

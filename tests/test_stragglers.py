@@ -67,7 +67,7 @@ def test_a_profile_tells_slow_all_over_from_stuck(launch):
 def test_a_long_computation_is_only_a_warning(launch):
     job = launch(serve("layer = torch.nn.Linear(400, 400)\nwhile True: layer(torch.ones(2000, 400))"))
     verdict = job.alarm(complete=True)
-    assert (verdict.culprits, verdict.severity) == ([1], "warning") or verdict.cause == "throttled"
+    assert (verdict.culprits, verdict.severity) == ([1], "warning")
 
 
 def test_a_long_garbage_collection_is_a_warning_that_clears(launch):

@@ -214,7 +214,7 @@ EXCEPTION = _add(
 LOCK = _add(
     "straggler",
     "lock",
-    "It waits for a lock.",
+    "It waits for a lock, or for another thread's result.",
     "Find the thread that holds the lock: `py-spy dump --pid {pid}`.",
 )
 QUEUE = _add(
@@ -232,7 +232,7 @@ DISK = _add(
 THROTTLED = _add(
     "straggler",
     "throttled",
-    "It is ready to run, and gets no CPU for 80% of the time.",
+    "It is ready to run, and gets no CPU for 80% of the time. It is a warning if it computes.",
     "Check the CPU limit, affinity and neighbours of pid {pid} (nr_throttled in cpu.stat).",
 )
 SWAPPING = _add(

@@ -14,6 +14,14 @@ Role = Literal["culprit", "waiter", "bystander"]
 
 ROLES: tuple[Role, ...] = ("culprit", "waiter", "bystander")  # in the order of the reports
 WEDGES = ("deadlock", "livelock", "straggler", "dead_rank")
+_STATES = {
+    "queue": "waiting on a queue",
+    "lock": "waiting on a lock",
+    "disk": "waiting on a disk",
+    "gil": "holding the GIL",
+    "gc": "collecting garbage",
+    "device": "stalled on the GPU",
+}
 
 
 class ProcessVerdict(msgspec.Struct, kw_only=True):
@@ -33,6 +41,15 @@ class ProcessVerdict(msgspec.Struct, kw_only=True):
     @property
     def place(self) -> str:
         return _place(self.site or "", self.call)
+
+    @property
+    def activity(self) -> str:
+        """Its state and what it is doing, as one phrase."""
+        if self.state in ("waiting", "failed", "blocked", "idle"):
+            return self.doing or self.state
+        if self.state == "device" and self.doing.startswith("after"):
+            return _STATES["device"]  # its last op was only enqueued
+        return ", ".join(filter(None, (_STATES.get(self.state, self.state.replace("_", " ")), self.doing)))
 
 
 class Side(msgspec.Struct, kw_only=True):

@@ -46,6 +46,7 @@ THREADS_KEPT = 8
 CALLS_NAMED = 6  # innermost frames; a function mode or a tensor's repr adds a few of torch's
 # These wait for the GPU, if they are called on one of its tensors.
 _SYNCS = {"synchronize", "item", "cpu", "tolist", "to", "cuda", "copy_", "float", "int", "bool", TRUTH_TEST}
+_MODEL_CODE = ("/torch/nn/modules/", "/torch/_dynamo/")
 # Programs catch these in their normal course, and may block inside the handler.
 _ROUTINE = ("Empty", "Full", "Again", "StopIteration", "TimeoutError", "ImportError", "ModuleNotFoundError")
 
@@ -239,7 +240,7 @@ def _frames_and_exceptions() -> list[dict[int, Any]]:
 
 
 def _threads(tables: Tables) -> dict[str, Any]:
-    """The main thread, those that have stamped or wait for a GPU, and those that run the user's code."""
+    """The main thread, those that have stamped or wait for a GPU, and those that run the program."""
     lanes = tables.ring.stamping_tids
     frames, handling = _frames_and_exceptions()
     # `threading.enumerate` takes a lock that the served program takes too.
@@ -251,7 +252,7 @@ def _threads(tables: Tables) -> dict[str, Any]:
     syncing = [t for t in threads if on_gpu and t not in known and _callee(frames[t.ident]) == "synchronize"]
     # An engine's work is stamped, but a training loop on a thread may not have come to its first op.
     others = [] if tables.ring.status.get("role") else [t for t in threads if t not in (*known, *syncing)]
-    own = (thread for thread in others if _own_depth(_walk(frames[thread.ident])) is not None)
+    own = (thread for thread in others if _runs_the_program(_walk(frames[thread.ident])))
     locked_out = (t for t in threads if lock_files.is_lock_code(frames[t.ident]))  # such as a download's pool
     for thread in islice(dict.fromkeys(chain(known, syncing, locked_out, own)), THREADS_KEPT):
         stacks.append(describe_stack(_walk(frames[thread.ident]), thread))
@@ -283,6 +284,12 @@ def _walk(innermost: FrameType) -> list[tuple[FrameType, int]]:
 
 def _own_depth(walk: list[tuple[FrameType, int]]) -> int | None:
     return next((n for n, (frame, _) in enumerate(walk) if names.kind_of(frame.f_code) == names.OWN), None)
+
+
+def _runs_the_program(walk: list[tuple[FrameType, int]]) -> bool:
+    """Whether it is in the user's own code, or runs or compiles a model that it has been handed."""
+    files = (frame.f_code.co_filename for frame, _ in walk)
+    return _own_depth(walk) is not None or any(part in file for file in files for part in _MODEL_CODE)
 
 
 def _describe_frames(walk: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:

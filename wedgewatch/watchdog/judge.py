@@ -22,7 +22,7 @@ from wedgewatch.analyzers.report.phrases import at as at
 from wedgewatch.analyzers.report.phrases import duration as duration
 from wedgewatch.analyzers.report.phrases import listed as listed
 from wedgewatch.analyzers.rules import other_hosts, slow, stragglers, ties
-from wedgewatch.analyzers.rules.straggler_causes import is_computing
+from wedgewatch.analyzers.rules.computing import is_computing
 from wedgewatch.analyzers.stacks import children, frames
 from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.collectors.jobs.host_news import is_gone as is_gone

@@ -61,9 +61,12 @@ def both_sides(verdict: Verdict) -> list[str]:
             # A wait that has only just begun is a bystander's to the verdict.
             if role == ("waiter" if process.role == "bystander" and process.waits_on else process.role):
                 awaited = [by_id[whom] for whom in process.waits_on if whom in by_id]
-                doing = " ".join(filter(None, (process.state, process.doing)))
+                doing = process.activity
+                if process.state == "waiting" and doing.startswith("in "):
+                    doing = f"waiting {doing}"
                 if at(process.site) not in doing:  # on NCCL, the line that enqueued its op may be there
-                    doing += f"{', now' * (' at ' in doing)} at {process.place}"
+                    gap = ", now" if " at " in doing else "," * ("after " in doing)
+                    doing += f"{gap} at {process.place}"
                 alike.setdefault(doing + (f", for {_who(awaited)}" if awaited else ""), []).append(process)
         groups = list(alike.items())
         lines += [f"{role} {_who(them)}: {doing}" for doing, them in groups[:MOST_LINES]]

@@ -44,6 +44,8 @@ def describe(waits: Waits, finding: Finding) -> list[ProcessVerdict]:
         blocked = waits.principal(process)
         if finding.states.get(process) == "turning" or (kind == "healthy" and blocked and not blocked.frozen):
             blocked = None  # it is only passing through
+        if process in finding.on_other_threads:
+            blocked = None
         waiting = (
             blocked if blocked and not process.stopped and (blocked.failed or not process.gone) else None
         )

@@ -11,16 +11,18 @@ from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.observe.observation import Actor, Basis
 from wedgewatch.analyzers.report import training_advice
 from wedgewatch.analyzers.report.confidence import ENOUGH_LOOKS
-from wedgewatch.analyzers.report.phrases import fold_waits, how_long, sentence, verb, who
+from wedgewatch.analyzers.report.phrases import at, fold_waits, how_long, sentence, verb, who
 from wedgewatch.analyzers.rules import devices, severity, work
 from wedgewatch.analyzers.rules.finding import Finding, weakest
+from wedgewatch.analyzers.rules.straggler_causes import READ_TRACEBACK
 from wedgewatch.analyzers.rules.suspicion import NO_FEED
 from wedgewatch.analyzers.stacks.own_line import site_of
 from wedgewatch.analyzers.waits.blocked import Blocked, Certainty
 from wedgewatch.analyzers.waits.graph import WaitGraph
+from wedgewatch.analyzers.waits.threads import dead_caller
 from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.evidence import causes
-from wedgewatch.evidence.history import OPPOSITE
+from wedgewatch.evidence.history import OPPOSITE, DeadThread
 
 _WHICH_SEND = "the start of the dumps, which would show which send belongs to which receive"
 _SEE_IF_IT_LASTS = "If the job still makes no progress, restart it."
@@ -64,7 +66,14 @@ def find(waits: Waits, stalled: bool, clocks: Sequence[Clock] = ()) -> Finding |
     if not proven and len(culprits) == len(processes) and _is_one_reading_of_many(on_cycle, assumed):
         return _cycle_or_failed_gpu(waits, on_cycle, _WHO_FINISHED)
     lasted = how_long(*on_cycle)
-    if len(processes) == 1:
+    bereft = _without_their_threads(waits, on_cycle)
+    if bereft:
+        (first, dead), culprits = next(iter(bereft.items())), list(bereft)
+        lead = (
+            f'the thread "{dead.name}" of {who([first])} died of {dead.error}{at(dead.site)}, and without'
+            f" its calls {who(processes)} have waited {lasted} for each other"
+        )
+    elif len(processes) == 1:
         lead = f"the threads of {who(processes)} have waited {lasted} for each other"
     elif len(culprits) < len(processes):
         differs = verb(culprits, "differs", "differ")
@@ -88,7 +97,12 @@ def find(waits: Waits, stalled: bool, clocks: Sequence[Clock] = ()) -> Finding |
         _add_doubts_of_length(finding)
     restart = _SEE_IF_IT_LASTS if finding.may_pass or standby else causes.CYCLE.advice[0]
     finding.advice = (restart, *causes.CYCLE.advice[1:])
-    if waits.job.trains and len(culprits) < len(processes):
+    if bereft:
+        finding.sites |= {process: dead.site for process, dead in bereft.items() if dead.site}
+        finding.states = dict.fromkeys(bereft, causes.EXCEPTION.name)
+        finding.on_other_threads = set(bereft)
+        finding.advice = (restart, READ_TRACEBACK)
+    elif waits.job.trains and len(culprits) < len(processes):
         odd = next(blocked for blocked in on_cycle if blocked.process in culprits)
         finding.advice = (*training_advice.on_cycle(odd.op, culprits), *finding.advice)
     if assumed:
@@ -101,6 +115,17 @@ def find(waits: Waits, stalled: bool, clocks: Sequence[Clock] = ()) -> Finding |
     else:
         finding.evidence.append(f"The cycle is not proven: {_doubt(on_cycle, bool(proven), standby)}.")
     return finding
+
+
+def _without_their_threads(waits: Waits, on_cycle: list[Blocked]) -> dict[ProcessView, DeadThread]:
+    """The processes on the cycle in which an exception has ended the thread that made the awaited calls."""
+    waiting = {blocked.process for blocked in on_cycle}
+    return {
+        peer: dead
+        for blocked in {blocked.peers: blocked for blocked in on_cycle}.values()
+        for peer in blocked.peers.absent
+        if peer in waiting and (dead := dead_caller(blocked.process, blocked.op, peer))
+    }
 
 
 def _behind_a_side_thread(waits: Waits, standby: list[Actor], on_cycle: list[Blocked]) -> Finding | None:

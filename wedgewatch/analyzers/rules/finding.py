@@ -28,6 +28,8 @@ class Finding:
     ruled_out: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     advice: tuple[str, ...] = ()  # what fits this very wedge, in place of its cause's advice
+    # Culprits whose line is another thread's, so that their working thread's wait is beside the point.
+    on_other_threads: set[ProcessView] = field(default_factory=set)
     children: dict[ProcessView, list[Process]] = field(default_factory=dict)  # that hold the culprits up
     next_steps: list[str] = field(default_factory=list)  # in place of all advice, where that doesn't fit
     difference: Difference | None = None

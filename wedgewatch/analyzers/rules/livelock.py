@@ -18,8 +18,8 @@ from wedgewatch.analyzers.report.phrases import (
     who_is,
 )
 from wedgewatch.analyzers.rules import queues
+from wedgewatch.analyzers.rules.computing import is_computing
 from wedgewatch.analyzers.rules.finding import Finding
-from wedgewatch.analyzers.rules.straggler_causes import is_computing
 from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.evidence import causes
 from wedgewatch.evidence.history import BACKWARD, COMMUNICATION, Op

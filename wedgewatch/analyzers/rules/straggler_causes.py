@@ -10,6 +10,7 @@ from wedgewatch.analyzers.observe.work import awaited_lock
 from wedgewatch.analyzers.report import positions, training_advice
 from wedgewatch.analyzers.report.phrases import at, duration, listed, short_site
 from wedgewatch.analyzers.rules import work
+from wedgewatch.analyzers.rules.computing import busy_threads, is_computing, profile_of, trail_of
 from wedgewatch.analyzers.stacks import children, frames, loops
 from wedgewatch.analyzers.stacks.own_line import site_of
 from wedgewatch.analyzers.waits.waits import Waits
@@ -23,6 +24,7 @@ ONE_CALL_SHARE = 0.8  # of a profile's samples
 THROTTLED_SHARE = 0.8  # of the time ready to run and given no CPU
 SWAPPING_FAULTS_PER_S = 50
 MOST_CHILDREN = 3  # that are named
+READ_TRACEBACK = "Read that thread's traceback in the log of {who}."
 _PARKED = {"lock": causes.LOCK, "queue": causes.QUEUE, "disk": causes.DISK}
 # What a process at work looks like to a stack or a profile.
 _WORK_EXPLAINS = (
@@ -56,6 +58,7 @@ def why_late(waits: Waits, actor: Actor, work_counts: bool = False) -> Reason:
             or (_on_its_gpu(waits, actor) if actor.queue else None)
             or _whole_process(waits, actor)
             or _on_its_gpu(waits, actor)
+            or _in_another_thread(waits, actor)
             or _in_its_thread(waits, actor)
         )
     if work_counts and reason.cause in _WORK_EXPLAINS and work.works(waits, process):
@@ -102,7 +105,7 @@ def _note_dead_thread(actor: Actor, reason: Reason) -> None:
     died = [each for each in recording.dead_threads if each.at >= process.quiet_since - FROZEN_AFTER]
     if not died:
         return
-    advice, stack = "Read that thread's traceback in the log of {who}.", process.stack(actor.thread)
+    advice, stack = READ_TRACEBACK, process.stack(actor.thread)
     live = {thread.id for thread in recording.threads}
     worker = next((each for each in died if each.had_stamped), None)
     if worker and any(op.thread not in live for op in recording.ops[-1:]):
@@ -158,21 +161,16 @@ def endless_loop(waits: Waits, actor: Actor) -> loops.Loop | None:
     if not spins or is_computing(waits, process) or _activity(process, actor.thread) == "compiling":
         return None
     # A profile has many more looks, but it doesn't say whether a line is in a call.
-    profiled = loops.small_loop(samples) if (samples := _samples(process, actor.thread)) else None
+    profiled = loops.small_loop(samples) if (samples := profile_of(process, actor.thread)) else None
     if samples and (profiled is None or len(profiled.sites) > 1):
         return profiled
-    return loops.small_loop(_trail(process, actor.thread))
+    return loops.small_loop(trail_of(process, actor.thread))
 
 
 def _in_loop(loop: loops.Loop) -> str:
     first, last = loop.lines[0], loop.lines[-1]
     lines = f"lines {first}-{last}" if last > first else f"line {first}"
     return f"in a loop over {lines} of {loop.function}"
-
-
-def _trail(process: ProcessView, thread: int | None) -> list[SampledStack]:
-    tid = process.tid(thread) or process.info.pid
-    return [each for each in process.info.work.trail if each.stack.tid == tid] if process.info.work else []
 
 
 def _unknown(waits: Waits, actor: Actor) -> Reason | None:
@@ -237,17 +235,31 @@ def _whole_process(waits: Waits, actor: Actor) -> Reason | None:
     return None
 
 
+def _in_another_thread(waits: Waits, actor: Actor) -> Reason | None:
+    """It may have handed its step to a pool. Both lines are named, since nothing proves that it has."""
+    process, busy = actor.process, busy_threads(waits, actor.process)
+    if not busy or any(each.stack.tid == (process.tid(actor.thread) or process.info.pid) for each in busy):
+        return None
+    cause, stack = busy[0]
+    thread = f'its thread "{stack.thread_name}"' if stack.thread_name else "another of its threads"
+    return Reason(cause, "waiting", then=f", while {thread} is {cause.name}{at(site_of(stack))}")
+
+
 def _in_its_thread(waits: Waits, actor: Actor) -> Reason:
     process, seen = actor.process, waits.seen[actor]
-    samples, doing = _samples(process, actor.thread), _activity(process, actor.thread)
+    samples, doing = profile_of(process, actor.thread), _activity(process, actor.thread)
     if seen.state == "idle":
         return Reason(causes.IDLE, "waiting for new work", seen.site)
     if seen.state == "waiting" and seen.call and not (seen.may_end_unmet and seen.call.group):
         return Reason(causes.WAITING, f"waiting in {seen.call.name}", seen.site)
     if is_computing(waits, process):
         return Reason(causes.COMPUTING, "computing")
-    if doing == "queue" and children.waits_for_data(process.stack(actor.thread)):
+    stack = process.stack(actor.thread)
+    if doing == "queue" and children.waits_for_data(stack):
         return Reason(causes.QUEUE, "waiting on the data loader")
+    if doing == "lock" and stack and frames.awaits_a_thread(stack, or_an_event=False):
+        advice = ("Find what that thread waits for: `py-spy dump --pid {pid}`.",)
+        return Reason(causes.LOCK, "waiting for another thread", advice=advice)
     if process.state == "disk" or doing in _PARKED:
         cause = _PARKED.get(doing, causes.DISK)
         return Reason(cause, f"waiting on a {cause.name}")
@@ -257,8 +269,9 @@ def _in_its_thread(waits: Waits, actor: Actor) -> Reason:
         return Reason(causes.STUCK, f"stuck {_in_loop(loop)},", loop.sites[0], [seen_at])
     if (_is_all_over(samples) and not _has_come_to_rest(waits, actor, samples)) if samples else seen.moved:
         return Reason(causes.SLOW, "slow all over, and last seen")
-    # Only a profile tells slow from stuck in a process that runs.
-    return Reason(causes.BUSY, "busy") if process.runs and not samples else Reason(causes.STUCK, "stuck")
+    # Only a profile tells slow from stuck in a process that runs. One look may catch a parked one awake.
+    runs = process.runs and (process.info.work is None or work.works(waits, process))
+    return Reason(causes.BUSY, "busy") if runs and not samples else Reason(causes.STUCK, "stuck")
 
 
 def _has_come_to_rest(waits: Waits, actor: Actor, samples: list[SampledStack]) -> bool:
@@ -269,15 +282,6 @@ def _has_come_to_rest(waits: Waits, actor: Actor, samples: list[SampledStack]) -
     return _by_line([SampledStack(stack, 1)]).keys().isdisjoint(_by_line(samples))
 
 
-def is_computing(waits: Waits, process: ProcessView) -> bool:
-    """Whether it runs kernels, on a GPU or a CPU. A long prefill looks stuck, and must not be stopped."""
-    if (gpu := waits.gpu(process).state) != "unknown":
-        return gpu == "working"
-    spins = work.works(waits, process) and any(sign.kind == "cpu" for sign in work.signs(waits, process))
-    profiled = process.wants_a_core and loops.in_kernels(_samples(process, None))
-    return profiled or (spins and loops.in_kernels(_trail(process, None)))
-
-
 def where(actor: Actor) -> str:
     """The program's own line: of its open wait, else of its stack, else of its last stamp."""
     process = actor.process
@@ -285,7 +289,10 @@ def where(actor: Actor) -> str:
     stamp = process.stamped_waits.get(thread)
     if stamp and stamp.op.kind != "span" and stamp.site:
         return stamp.site
-    if site := site_of(process.stack(actor.thread) or process.series.stack):
+    stack = process.stack(actor.thread)
+    if stack and frames.awaits_a_task(stack):  # whatever should hand it one has a line of the program's
+        stack = process.stack(process.main_thread)
+    if site := site_of(stack or process.series.stack):
         return site
     ops = process.recording.ops
     own = (op.site for op in reversed(ops[-RECENT_OPS:]) if op.thread == thread and op.site)
@@ -301,16 +308,8 @@ def _is_all_over(samples: list[SampledStack]) -> bool:
     return bool(lines) and lines.most_common(1)[0][1] < ONE_CALL_SHARE * lines.total()
 
 
-def _samples(process: ProcessView, thread: int | None) -> list[SampledStack]:
-    samples = process.info.profile.samples if process.info.profile else []
-    stack = process.stack(thread)
-    tid, name = process.tid(thread), stack.thread_name if stack else "MainThread"
-    own = [s for s in samples if (tid and s.stack.tid == tid) or (name and s.stack.thread_name == name)]
-    return own if own or len({sample.stack.thread_id for sample in samples}) > 1 else samples
-
-
 def _activity(process: ProcessView, thread: int | None) -> str:
-    samples = _samples(process, thread)
+    samples = profile_of(process, thread)
     votes: Counter[str] = Counter()
     for sample in samples:
         votes[frames.activity(sample.stack)] += sample.count
@@ -338,7 +337,7 @@ def _by_line(samples: list[SampledStack]) -> Counter[str]:
 
 
 def _where_time_goes(process: ProcessView, thread: int | None) -> str:
-    lines = _by_line(_samples(process, thread))
+    lines = _by_line(profile_of(process, thread))
     if not lines or process.info.profile is None:
         return ""
     top = [f"{seen / lines.total():.0%} in {line}" for line, seen in lines.most_common(3)]

@@ -8,6 +8,7 @@ from wedgewatch.analyzers.observe import states
 from wedgewatch.analyzers.observe.observation import Actor, Basis
 from wedgewatch.analyzers.report.phrases import at, duration, sentence, verb, wait_name, who, who_is
 from wedgewatch.analyzers.rules import devices
+from wedgewatch.analyzers.rules.computing import is_computing
 from wedgewatch.analyzers.rules.finding import Finding, weakest
 from wedgewatch.analyzers.rules.straggler_causes import why_late
 from wedgewatch.analyzers.stacks import frames
@@ -106,6 +107,7 @@ def describe(waits: Waits, ends: list[Actor], alarm: Trigger | None, work_counts
         sites={process: reason.site for process, reason in reasons.items()},
     )
     finding.advice = next(reasons[p].advice for p in culprits if reasons[p].cause is finding.cause)
+    finding.on_other_threads = {a.process for a in ends if a.queue is None and a != Actor.host(a.process)}
     finding.children = {process: reason.children for process, reason in reasons.items()}
     if prompt := next((cause for cause in found if cause in (causes.BREAKPOINT, causes.TERMINAL)), None):
         finding.cause, finding.advice = prompt, ()  # the others may wait for it, in ways that don't show
@@ -113,6 +115,9 @@ def describe(waits: Waits, ends: list[Actor], alarm: Trigger | None, work_counts
     finding.evidence += [line for process in culprits[:4] for line in reasons[process].evidence]
     if finding.excused and causes.COMPUTING not in found:
         finding.evidence.append(f"The GPU of {who(devices.computing(waits, culprits))} is computing.")
+    # Short of CPU or memory, a computation takes longer, and still ends.
+    if set(found) <= {causes.THROTTLED, causes.SWAPPING, causes.COMPUTING}:
+        finding.excused |= all(is_computing(waits, process) for process in culprits)
     if causes.BUSY in found:
         finding.missing.append("a profile, which would tell slow all over from stuck in one call")
     return finding

@@ -70,13 +70,16 @@ def awaits_a_thread(stack: Stack, *, or_an_event: bool) -> bool:
     """Whether it waits for what another thread hands it: a future, a queue's item, or its own end."""
     inner = takewhile(lambda frame: is_plumbing(frame.file), python_frames(stack))
     calls = {(frame.file.rpartition("/")[2], bare_name(frame.function)) for frame in inner}
-    # A pool's worker waits for its next task in C, which leaves no frame.
-    if any(
-        f.file.endswith("futures/thread.py") and f.function == "_worker" for f in python_frames(stack)[:1]
-    ):
+    if awaits_a_task(stack):
         return True
     is_event = or_an_event and ("threading.py", "wait") in calls
     return (is_event or not calls.isdisjoint(table.HANDOVERS)) and not _loads_data(stack)
+
+
+def awaits_a_task(stack: Stack) -> bool:
+    """Whether it is a pool's idle worker. That waits in C, which leaves no frame."""
+    innermost = python_frames(stack)[:1]
+    return any(f.file.endswith("futures/thread.py") and f.function == "_worker" for f in innermost)
 
 
 def listens(stack: Stack) -> bool:

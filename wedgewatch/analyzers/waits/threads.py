@@ -7,7 +7,7 @@ from wedgewatch.analyzers.job.groups import GroupView
 from wedgewatch.analyzers.job.process import ProcessView
 from wedgewatch.analyzers.stacks import frames
 from wedgewatch.analyzers.waits.peers import LARGE_WORLD
-from wedgewatch.evidence.history import COMMUNICATION, OPPOSITE, Channel, Op
+from wedgewatch.evidence.history import COMMUNICATION, OPPOSITE, Channel, DeadThread, Op
 
 _RECENT_OPS = 256
 _WARM_UP = 8  # calls on a channel, which needn't come from the thread that will serve it
@@ -79,6 +79,17 @@ def awaited_sibling(peer: ProcessView, thread: int, blocked: Collection[int]) ->
         return None
     at_rest = (frames.awaits_a_thread(s, or_an_event=False) or frames.listens(s) for s in stacks.values())
     return min(blocked, key=lambda each: (each != peer.main_thread, each)) if all(at_rest) else None
+
+
+def dead_caller(waiter: ProcessView, op: Op, peer: ProcessView) -> DeadThread | None:
+    """The thread that last made the awaited call, if an exception has ended it since."""
+    died = [each for each in peer.recording.dead_threads if each.had_stamped]
+    if not died or op.kind not in COMMUNICATION or not (answers := _answers(waiter, op, peer)):
+        return None
+    latest = answers[max(answers)]
+    if any(thread.id == latest.thread for thread in peer.recording.threads):
+        return None
+    return next((each for each in died if each.at >= latest.posted), None)
 
 
 def _answers(waiter: ProcessView, op: Op, peer: ProcessView) -> Mapping[int, Op]:

@@ -51,9 +51,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=lambda value: text.clean(value) if type(value) is str else value,
     )
-    environment.filters.update(
-        who=text.who, activity=text.activity, prose=_prose, wrapped=_wrapped, tail=_tail
-    )
+    environment.filters.update(who=text.who, prose=_prose, wrapped=_wrapped, tail=_tail)
     return environment
 
 

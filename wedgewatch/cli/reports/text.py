@@ -10,14 +10,6 @@ from wedgewatch.evidence.verdict import ProcessVerdict
 
 _PEER = re.compile(r"\b(to|from) rank \d+")
 _MOST_NAMES = 2
-_STATES = {
-    "queue": "waiting on a queue",
-    "lock": "waiting on a lock",
-    "disk": "waiting on a disk",
-    "gil": "holding the GIL",
-    "gc": "collecting garbage",
-    "device": "stalled on the GPU",
-}
 
 
 def clean(text: str) -> str:
@@ -33,16 +25,6 @@ def who(lines: Iterable[ProcessVerdict], most: int = 8) -> str:
     if ranks:
         names.insert(0, f"{'rank' if len(ranks) == 1 else 'ranks'} {fold_ranks(ranks, most)}")
     return ", ".join(names)
-
-
-def activity(line: ProcessVerdict) -> str:
-    if line.state in ("waiting", "failed"):
-        return line.doing or line.state
-    if line.state in ("blocked", "idle") and line.doing:
-        return line.doing
-    if line.state == "device" and line.doing.startswith("after"):
-        return _STATES["device"]  # its last op was only enqueued
-    return ", ".join(filter(None, (_STATES.get(line.state, line.state.replace("_", " ")), line.doing)))
 
 
 def without_peer(text: str) -> str:

@@ -75,7 +75,7 @@ def _of_process(
         details["note"] = "the evidence doesn't say how long this has lasted"
     base = pid * 10_000  # Perfetto takes a thread's id to be unique among all processes
     yield _name("thread_name", pid, base + _STATE_TRACK, "state")
-    yield _event(_clean(text.activity(line)), pid, base + _STATE_TRACK, since, clocks.end, details)
+    yield _event(_clean(line.activity), pid, base + _STATE_TRACK, since, clocks.end, details)
     if process:
         yield from _of_ops(job, process, ops, pid, base, clocks)
 

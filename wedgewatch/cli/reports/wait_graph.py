@@ -36,7 +36,7 @@ class Node:
 
     @property
     def activity(self) -> str:
-        found = {text.activity(line) for line in self.lines}
+        found = {line.activity for line in self.lines}
         for blur in _BLURS:
             if len(blurred := set(map(blur, found))) == 1:
                 return blurred.pop()
@@ -138,7 +138,7 @@ def _rows(lines: list[ProcessVerdict]) -> list[list[ProcessVerdict]]:
     for blur in _BLURS:
         alike: dict[tuple[object, ...], list[ProcessVerdict]] = defaultdict(list)
         for line in lines:
-            alike[line.role, blur(text.activity(line)), line.site, line.rank is None].append(line)
+            alike[line.role, blur(line.activity), line.site, line.rank is None].append(line)
         if len(alike) <= (MOST_ROWS if lines[0].role == "culprit" else MOST_ROWS - 2):
             break
     rows = sorted(alike.values(), key=lambda row: ROLES.index(row[0].role))
