@@ -134,6 +134,43 @@ def test_so_is_a_compilation_on_another_thread(launch):
     assert (verdict.cause, verdict.severity, verdict.culprits) == ("compiling", "warning", [1])
 
 
+def test_so_are_many_short_backward_passes(launch):
+    program = """
+    def train():
+        while True: (matrix.requires_grad_() @ matrix[0]).sum().backward()
+    dist.recv(t, 0); pool.submit(train).result()
+    """
+    verdict = launch(HANDING_OVER + program, stall_after=3).alarm()
+    assert (verdict.severity, verdict.culprits) == ("warning", [1])
+
+
+@pytest.mark.parametrize(("task", "severity"), [("compute", "warning"), ("time.sleep, 999", "critical")])
+def test_a_step_in_a_child_is_a_warning_while_it_uses_a_cpu(launch, task, severity):
+    program = f"""
+    import concurrent.futures, multiprocessing
+    children = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+    dist.recv(t, 0); children.submit({task}).result()
+    """
+    verdict = launch(HANDING_OVER + program, stall_after=3).alarm()
+    assert (verdict.severity, verdict.culprits) == (severity, [1])
+
+
+def test_of_a_pools_threads_the_one_with_a_task_is_named(launch):
+    program = """
+    def spin():
+        while True: pass  # spins
+    def step():
+        dist.recv(t, 0); dist.send(t, 0)
+    for _ in range(10):
+        pool.submit(step).result()
+    ThreadPoolExecutor(1).submit(spin).result()
+    """
+    job = launch(HANDING_OVER + program, stall_after=3)
+    verdict = job.alarm()
+    assert (verdict.severity, verdict.culprits) == ("critical", [1])
+    assert process(verdict, 1).site == job.site("spins")
+
+
 @pytest.mark.parametrize("handover", HANDOVERS)
 def test_a_parked_step_on_another_thread_is_critical(launch, handover):
     program = HANDOVERS[handover].replace("STEP", "lambda: time.sleep(999)")
@@ -199,6 +236,19 @@ def test_a_cycle_that_a_threads_death_has_closed_is_its_ranks_fault(launch, endi
     verdict = job.alarm()
     assert (verdict.cause, verdict.culprits) == ("cycle", culprits)
     assert process(verdict, 1).site == job.site("ends" if culprits == [1] else "receives")
+
+
+@pytest.mark.parametrize(("delay", "culprits"), [(0, [1]), (2, [0, 1])])
+def test_so_is_the_death_of_a_thread_that_makes_no_calls_unless_it_comes_later(launch, delay, culprits):
+    program = f"""
+    threading.Thread(target=engine, args=(requests.get,), daemon=True).start()
+    for step in range(11):
+        dist.recv(t, 0); step < 10 and requests.put(t)
+    threading.Timer({delay}, lambda: 1 / 0).start()
+    dist.recv(t, 0)
+    """
+    verdict = launch(HANDING_OVER + program, stall_after=3).alarm()
+    assert (verdict.cause, verdict.culprits) == ("cycle", culprits)
 
 
 def test_otherwise_it_is_only_evidence(launch):

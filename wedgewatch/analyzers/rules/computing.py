@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
-from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.job.process import RECENT_OPS, ProcessView
 from wedgewatch.analyzers.observe.work import signs_of
 from wedgewatch.analyzers.rules import work
 from wedgewatch.analyzers.stacks import frames, loops
 from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.evidence import causes
 from wedgewatch.evidence.causes import Cause
+from wedgewatch.evidence.history import BACKWARD
+from wedgewatch.evidence.process import Process
 from wedgewatch.evidence.stacks import SampledStack, Stack
+from wedgewatch.evidence.work import Sign
 
 
 class BusyThread(NamedTuple):
@@ -25,18 +28,37 @@ def is_computing(waits: Waits, process: ProcessView) -> bool:
     return (
         (process.wants_a_core and loops.in_kernels(profile_of(process, None)))
         or (spins and loops.in_kernels(trail_of(process, None)))
+        or (spins and _has_just_run_backward(process))
         or any(thread.cause is causes.COMPUTING for thread in busy_threads(waits, process))
     )
+
+
+def _has_just_run_backward(process: ProcessView) -> bool:
+    """A process that keeps stamping reports no stacks, so its stamps have to tell."""
+    lately = process.thresholds.stall_after / 2
+    passes = (op for op in process.recording.ops[-RECENT_OPS:] if op.name == BACKWARD)
+    return any(process.age(op.ended or op.posted) < lately for op in passes)
+
+
+def uses_a_cpu(waits: Waits, process: ProcessView, child: Process) -> bool:
+    """Whether one of its children has just done so."""
+    return any(sign.pid == child.pid for sign in _cpu_signs(waits, process))
+
+
+def _cpu_signs(waits: Waits, process: ProcessView) -> list[Sign]:
+    """The recent ones. Unlike other work, they count while the main thread sits in a stamped wait."""
+    if (measured := process.info.work) is None:
+        return []
+    lately = measured.until - process.thresholds.stall_after / 2
+    signs = signs_of(process, waits.host(process), waits.gpu(process), ())
+    return [sign for sign in signs if sign.kind == "cpu" and sign.at > lately]
 
 
 def busy_threads(waits: Waits, process: ProcessView) -> list[BusyThread]:
     """Those that have just used a CPU to run kernels or to compile. Any other may wait for their result."""
     if (measured := process.info.work) is None:
         return []
-    lately = measured.until - process.thresholds.stall_after / 2
-    # Unlike other work, this counts while the main thread sits in a stamped wait.
-    signs = signs_of(process, waits.host(process), waits.gpu(process), ())
-    tids = [s.tid for s in signs if s.kind == "cpu" and s.tid and s.at > lately]
+    tids = [sign.tid for sign in _cpu_signs(waits, process) if sign.tid]
     profile = process.info.profile.samples if process.info.profile else []
     found = []
     for tid in tids:

@@ -8,6 +8,7 @@ from wedgewatch.analyzers.grouping import grouped
 from wedgewatch.analyzers.job.clock import Clock
 from wedgewatch.analyzers.job.history import signature
 from wedgewatch.analyzers.job.process import ProcessView
+from wedgewatch.analyzers.job.timeline import FROZEN_AFTER
 from wedgewatch.analyzers.observe.observation import Actor, Basis
 from wedgewatch.analyzers.report import training_advice
 from wedgewatch.analyzers.report.confidence import ENOUGH_LOOKS
@@ -66,12 +67,12 @@ def find(waits: Waits, stalled: bool, clocks: Sequence[Clock] = ()) -> Finding |
     if not proven and len(culprits) == len(processes) and _is_one_reading_of_many(on_cycle, assumed):
         return _cycle_or_failed_gpu(waits, on_cycle, _WHO_FINISHED)
     lasted = how_long(*on_cycle)
-    bereft = _without_their_threads(waits, on_cycle)
+    bereft = _without_their_threads(on_cycle, bool(proven))
     if bereft:
         (first, dead), culprits = next(iter(bereft.items())), list(bereft)
         lead = (
-            f'the thread "{dead.name}" of {who([first])} died of {dead.error}{at(dead.site)}, and without'
-            f" its calls {who(processes)} have waited {lasted} for each other"
+            f'the thread "{dead.name}" of {who([first])} died of {dead.error}{at(dead.site)}, and'
+            f" {who(processes)} have waited {lasted} for each other"
         )
     elif len(processes) == 1:
         lead = f"the threads of {who(processes)} have waited {lasted} for each other"
@@ -117,15 +118,24 @@ def find(waits: Waits, stalled: bool, clocks: Sequence[Clock] = ()) -> Finding |
     return finding
 
 
-def _without_their_threads(waits: Waits, on_cycle: list[Blocked]) -> dict[ProcessView, DeadThread]:
-    """The processes on the cycle in which an exception has ended the thread that made the awaited calls."""
-    waiting = {blocked.process for blocked in on_cycle}
-    return {
-        peer: dead
-        for blocked in {blocked.peers: blocked for blocked in on_cycle}.values()
-        for peer in blocked.peers.absent
-        if peer in waiting and (dead := dead_caller(blocked.process, blocked.op, peer))
-    }
+def _without_their_threads(on_cycle: list[Blocked], proven: bool) -> dict[ProcessView, DeadThread]:
+    """The processes on the cycle that an exception has left without a thread, before the cycle closed.
+
+    That thread made the awaited calls, or it died as its process went quiet, and may have fed the caller.
+    """
+    found: dict[ProcessView, DeadThread] = {}
+    waiting = {blocked.process for blocked in on_cycle if blocked.process.recording.dead_threads}
+    for process in () if proven else waiting:
+        for dead in process.recording.dead_threads:
+            if abs(dead.at - process.quiet_since) < FROZEN_AFTER:
+                found[process] = dead
+    for blocked in {blocked.peers: blocked for blocked in on_cycle}.values() if waiting else ():
+        for peer in waiting.intersection(blocked.peers.absent):
+            if caller := dead_caller(blocked.process, blocked.op, peer):
+                found[peer] = caller
+    closed = min(blocked.lasted for blocked in on_cycle) - FROZEN_AFTER
+    in_order = sorted(found, key=lambda process: process.sort_key)
+    return {process: found[process] for process in in_order if process.age(found[process].at) >= closed}
 
 
 def _behind_a_side_thread(waits: Waits, standby: list[Actor], on_cycle: list[Blocked]) -> Finding | None:

@@ -10,14 +10,14 @@ from wedgewatch.analyzers.observe.work import awaited_lock
 from wedgewatch.analyzers.report import positions, training_advice
 from wedgewatch.analyzers.report.phrases import at, duration, listed, short_site
 from wedgewatch.analyzers.rules import work
-from wedgewatch.analyzers.rules.computing import busy_threads, is_computing, profile_of, trail_of
+from wedgewatch.analyzers.rules.computing import busy_threads, is_computing, profile_of, trail_of, uses_a_cpu
 from wedgewatch.analyzers.stacks import children, frames, loops
 from wedgewatch.analyzers.stacks.own_line import site_of
 from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.evidence import causes
 from wedgewatch.evidence.causes import Cause
 from wedgewatch.evidence.process import Process
-from wedgewatch.evidence.stacks import SampledStack
+from wedgewatch.evidence.stacks import SampledStack, Stack
 from wedgewatch.evidence.table import column
 
 ONE_CALL_SHARE = 0.8  # of a profile's samples
@@ -25,6 +25,7 @@ THROTTLED_SHARE = 0.8  # of the time ready to run and given no CPU
 SWAPPING_FAULTS_PER_S = 50
 MOST_CHILDREN = 3  # that are named
 READ_TRACEBACK = "Read that thread's traceback in the log of {who}."
+_FOR_A_THREAD = "waiting for another thread"
 _PARKED = {"lock": causes.LOCK, "queue": causes.QUEUE, "disk": causes.DISK}
 # What a process at work looks like to a stack or a profile.
 _WORK_EXPLAINS = (
@@ -46,7 +47,7 @@ class Reason:
 
 def why_late(waits: Waits, actor: Actor, work_counts: bool = False) -> Reason:
     """The first reason that fits: from the state of the process, to its GPU, to what its thread does."""
-    process = actor.process
+    process, actor = actor.process, _in_place_of_an_idle_worker(actor)
     if process.stopped:
         reason = Reason(causes.STOPPED, "stopped" if process.state == "stopped" else "held by a debugger")
     else:
@@ -69,7 +70,7 @@ def why_late(waits: Waits, actor: Actor, work_counts: bool = False) -> Reason:
     if reason.cause in _WORK_EXPLAINS:
         _note_missed_meeting(waits, process, reason)
     if reason.cause in (*_WORK_EXPLAINS, causes.WORKING, causes.NEVER_ARRIVED):
-        _follow_into_children(actor, reason)
+        _follow_into_children(waits, actor, reason)
     if reason.cause in (causes.STUCK, causes.LOCK, causes.QUEUE) and not reason.children:
         _note_dead_thread(actor, reason)
     reason.site = reason.site or where(actor)
@@ -79,6 +80,20 @@ def why_late(waits: Waits, actor: Actor, work_counts: bool = False) -> Reason:
         None, [work.evidence_on(waits, process), _where_time_goes(process, actor.thread)]
     )
     return reason
+
+
+def _in_place_of_an_idle_worker(actor: Actor) -> Actor:
+    """A pool's threads take turns, so the one that has a task counts, or else the one that hands them out."""
+    process, stack = actor.process, actor.process.stack(actor.thread)
+    if actor.queue or stack is None or not frames.awaits_a_task(stack):
+        return actor
+    ids = {thread.tid: thread.id for thread in process.recording.threads}
+    at_work = (ids.get(each.tid, -each.tid) for each in _pool_tasks(process) if each.tid)
+    return Actor(process, next(at_work, process.main_thread))
+
+
+def _pool_tasks(process: ProcessView) -> list[Stack]:
+    return list(filter(frames.runs_a_task, process.own_stacks))
 
 
 def _at_a_prompt(actor: Actor) -> Reason | None:
@@ -116,11 +131,19 @@ def _note_dead_thread(actor: Actor, reason: Reason) -> None:
         reason.advice = (advice, *reason.cause.advice)
 
 
-def _follow_into_children(actor: Actor, reason: Reason) -> None:
+def _follow_into_children(waits: Waits, actor: Actor, reason: Reason) -> None:
     known = actor.process.info.children
     kind = children.awaited_kind(actor.process.stack(actor.thread)) if known else None
     if kind is None or not (found := children.holding_up(kind, known)[:MOST_CHILDREN]):
         return
+    busy = [child for child in found if uses_a_cpu(waits, actor.process, child)]
+    if kind == "child":  # the rest of a pipe only waits for these
+        found = busy or found
+    # A child has no hooks, and its stack can't tell a kernel from a loop. So it is taken to compute.
+    if reason.cause in _WORK_EXPLAINS and any(map(children.stack_of, busy)):
+        reason.cause, reason.doing, reason.advice = causes.COMPUTING, "waiting", ()
+    elif reason.doing == _FOR_A_THREAD:
+        reason.doing = "waiting"
     reason.children = found
     reason.then = f", held up by {listed([_name_child(kind, child) for child in found])}"
     if not reason.cause.may_pass:
@@ -259,7 +282,9 @@ def _in_its_thread(waits: Waits, actor: Actor) -> Reason:
         return Reason(causes.QUEUE, "waiting on the data loader")
     if doing == "lock" and stack and frames.awaits_a_thread(stack, or_an_event=False):
         advice = ("Find what that thread waits for: `py-spy dump --pid {pid}`.",)
-        return Reason(causes.LOCK, "waiting for another thread", advice=advice)
+        tasks = [each for each in _pool_tasks(process) if each.tid != stack.tid][:MOST_CHILDREN]
+        places = listed([f'its thread "{each.thread_name}" is{at(site_of(each))}' for each in tasks])
+        return Reason(causes.LOCK, _FOR_A_THREAD, advice=advice, then=places and f", while {places}")
     if process.state == "disk" or doing in _PARKED:
         cause = _PARKED.get(doing, causes.DISK)
         return Reason(cause, f"waiting on a {cause.name}")
@@ -284,15 +309,12 @@ def _has_come_to_rest(waits: Waits, actor: Actor, samples: list[SampledStack]) -
 
 def where(actor: Actor) -> str:
     """The program's own line: of its open wait, else of its stack, else of its last stamp."""
-    process = actor.process
+    process, actor = actor.process, _in_place_of_an_idle_worker(actor)
     thread = process.working_thread if actor.thread is None else actor.thread
     stamp = process.stamped_waits.get(thread)
     if stamp and stamp.op.kind != "span" and stamp.site:
         return stamp.site
-    stack = process.stack(actor.thread)
-    if stack and frames.awaits_a_task(stack):  # whatever should hand it one has a line of the program's
-        stack = process.stack(process.main_thread)
-    if site := site_of(stack or process.series.stack):
+    if site := site_of(process.stack(actor.thread) or process.series.stack):
         return site
     ops = process.recording.ops
     own = (op.site for op in reversed(ops[-RECENT_OPS:]) if op.thread == thread and op.site)

@@ -82,6 +82,11 @@ def awaits_a_task(stack: Stack) -> bool:
     return any(f.file.endswith("futures/thread.py") and f.function == "_worker" for f in innermost)
 
 
+def runs_a_task(stack: Stack) -> bool:
+    """Whether it is a pool's worker that has one."""
+    return any(f.file.endswith("futures/thread.py") and bare_name(f.function) == "run" for f in stack.frames)
+
+
 def listens(stack: Stack) -> bool:
     """Whether it waits for a connection or a message from outside, as a server's loop does."""
     return any(f.file.endswith(("/selectors.py", "/socket.py")) for f in python_frames(stack)[:1])
