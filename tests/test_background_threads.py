@@ -137,10 +137,12 @@ def test_so_is_a_compilation_on_another_thread(launch):
 def test_so_are_many_short_backward_passes(launch):
     program = """
     def train():
-        while True: (matrix.requires_grad_() @ matrix[0]).sum().backward()
+        while True: (matrix.requires_grad_() @ matrix[0]).sum().backward()  # trains
     dist.recv(t, 0); pool.submit(train).result()
     """
-    verdict = launch(HANDING_OVER + program, stall_after=3).alarm()
+    job = launch(HANDING_OVER + program, stall_after=3)
+    verdict = job.alarm()
+    assert job.site("trains") in verdict.summary or verdict.cause == "throttled"
     assert (verdict.severity, verdict.culprits) == ("warning", [1])
 
 

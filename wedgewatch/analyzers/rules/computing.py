@@ -9,7 +9,7 @@ from wedgewatch.analyzers.stacks import frames, loops
 from wedgewatch.analyzers.waits.waits import Waits
 from wedgewatch.evidence import causes
 from wedgewatch.evidence.causes import Cause
-from wedgewatch.evidence.history import BACKWARD
+from wedgewatch.evidence.history import BACKWARD, Op
 from wedgewatch.evidence.process import Process
 from wedgewatch.evidence.stacks import SampledStack, Stack
 from wedgewatch.evidence.work import Sign
@@ -28,16 +28,16 @@ def is_computing(waits: Waits, process: ProcessView) -> bool:
     return (
         (process.wants_a_core and loops.in_kernels(profile_of(process, None)))
         or (spins and loops.in_kernels(trail_of(process, None)))
-        or (spins and _has_just_run_backward(process))
+        or (spins and recent_backward(process) is not None)
         or any(thread.cause is causes.COMPUTING for thread in busy_threads(waits, process))
     )
 
 
-def _has_just_run_backward(process: ProcessView) -> bool:
-    """A process that keeps stamping reports no stacks, so its stamps have to tell."""
+def recent_backward(process: ProcessView) -> Op | None:
+    """The backward pass that it has just run. A process that keeps stamping these reports no stacks."""
     lately = process.thresholds.stall_after / 2
-    passes = (op for op in process.recording.ops[-RECENT_OPS:] if op.name == BACKWARD)
-    return any(process.age(op.ended or op.posted) < lately for op in passes)
+    passes = (op for op in reversed(process.recording.ops[-RECENT_OPS:]) if op.name == BACKWARD)
+    return next((op for op in passes if process.age(op.ended or op.posted) < lately), None)
 
 
 def uses_a_cpu(waits: Waits, process: ProcessView, child: Process) -> bool:

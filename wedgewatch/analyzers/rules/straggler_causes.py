@@ -10,7 +10,14 @@ from wedgewatch.analyzers.observe.work import awaited_lock
 from wedgewatch.analyzers.report import positions, training_advice
 from wedgewatch.analyzers.report.phrases import at, duration, listed, short_site
 from wedgewatch.analyzers.rules import work
-from wedgewatch.analyzers.rules.computing import busy_threads, is_computing, profile_of, trail_of, uses_a_cpu
+from wedgewatch.analyzers.rules.computing import (
+    busy_threads,
+    is_computing,
+    profile_of,
+    recent_backward,
+    trail_of,
+    uses_a_cpu,
+)
 from wedgewatch.analyzers.stacks import children, frames, loops
 from wedgewatch.analyzers.stacks.own_line import site_of
 from wedgewatch.analyzers.waits.waits import Waits
@@ -275,9 +282,10 @@ def _in_its_thread(waits: Waits, actor: Actor) -> Reason:
         return Reason(causes.IDLE, "waiting for new work", seen.site)
     if seen.state == "waiting" and seen.call and not (seen.may_end_unmet and seen.call.group):
         return Reason(causes.WAITING, f"waiting in {seen.call.name}", seen.site)
-    if is_computing(waits, process):
-        return Reason(causes.COMPUTING, "computing")
     stack = process.stack(actor.thread)
+    if is_computing(waits, process):
+        backward = None if stack else recent_backward(process)
+        return Reason(causes.COMPUTING, "computing", backward.site if backward else "")
     if doing == "queue" and children.waits_for_data(stack):
         return Reason(causes.QUEUE, "waiting on the data loader")
     if doing == "lock" and stack and frames.awaits_a_thread(stack, or_an_event=False):
