@@ -122,7 +122,8 @@ def test_install_ends_stopped_and_gil_holding_ranks_and_spares_their_parents(lau
         assert is_alive(job.pid("other")) and is_alive(job.process.pid)
         lines = job.log.splitlines()
         assert mentions(lines, "STOPPING", "the alarm has lasted", f"straggler ({cause}")
-        assert mentions(lines, "culprit rank 1", cause) and mentions(lines, "waiter rank 0", "for rank 1")
+        assert mentions(lines, "culprit rank 1", "holding the GIL" if cause == "gil" else cause)
+        assert mentions(lines, "waiter rank 0", "for rank 1")
         (specimen,) = job.specimens()
         assert wedgewatch.triage(specimen / "at-stop").culprits == [1]
         job.poll(lambda job=job: len(list(job.run_dir.glob("*.ring"))) == 1, "the ranks' rings to go")
